@@ -1,0 +1,3 @@
+from ktctl.cli.main import main
+
+main()

@@ -1,0 +1,78 @@
+"""The C++ kernels. Bad sizes raise ValueError, and every long call releases the GIL."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+_Ints = NDArray[np.int32]
+_Bytes = NDArray[np.uint8]
+
+def available_isas() -> list[str]:
+    """What this CPU can run, slowest first, out of portable, avx2, avx512, avx512_bf16 and amx."""
+
+def read_bandwidth(cpus: Sequence[int], size: int, seconds: float) -> float:
+    """Bytes a second, from one thread on each CPU reading its own share of `size` bytes."""
+
+def packed_shape(method: str, rows: int, columns: int) -> tuple[int, int]:
+    """Panels, and bytes a panel."""
+
+def pack(method: str, matrix: _Floats) -> _Bytes: ...
+def pack_fp8(codes: _Bytes, scales: _Floats) -> _Bytes:
+    """Pack e4m3 codes exactly. `scales` has one value for each row and 128 columns."""
+
+def unpack(method: str, packed: _Bytes, rows: int, columns: int) -> _Floats: ...
+
+class Workers:
+    def __init__(self, pools: Sequence[Sequence[int]], nodes: Sequence[int] = (), isa: str = "auto") -> None:
+        """A thread on each listed CPU. `nodes` binds each pool's weights; -1 or none leaves them unbound."""
+    @property
+    def isa(self) -> str: ...
+    @property
+    def warnings(self) -> list[str]:
+        """Pinning and binding that the system did not allow."""
+
+class Matrices:
+    """A stack of packed matrices of one shape. Each pool holds its own rows of every one."""
+
+    def __init__(self, workers: Workers, method: str, count: int, rows: int, columns: int) -> None: ...
+    def assign(self, index: int, packed: _Bytes) -> None: ...
+    def read(self, descriptor: int, offset: int, drop_cache: bool = False) -> None:
+        """Fill the whole stack from a file."""
+    def set_bias(self, bias: _Floats) -> None:
+        """A value for each matrix and row."""
+    def slices(self) -> list[tuple[int, _Bytes]]:
+        """For each pool, its first panel and a view of its memory as [count, panels, bytes a panel]."""
+    def multiply(self, inputs: _Floats, index: int = 0) -> _Floats: ...
+
+class Experts:
+    """One layer's routed experts. `gate_up` alternates 16 gate rows and 16 up rows."""
+
+    def __init__(
+        self,
+        gate_up: Matrices,
+        down: Matrices,
+        alpha: float = 1.0,
+        limit: float = ...,
+        up_offset: float = 0.0,
+    ) -> None:
+        """Computes g * sigmoid(alpha * g) * (u + up_offset), with g capped at `limit` and u within it."""
+    def forward(self, inputs: _Floats, ids: _Ints, weights: _Floats) -> _Floats:
+        """The weighted sum of each token's experts. An id of -1 is skipped."""
+
+def serve_layers(
+    layers: Sequence[Experts],
+    inputs: _Floats,
+    ids: _Ints,
+    weights: _Floats,
+    outputs: _Floats,
+    requested: _Ints,
+    finished: _Ints,
+    timeout: float,
+) -> None:
+    """For each layer in turn: wait for `requested[i]`, clear it, fill `outputs` and set `finished[i]` to 1.
+
+    On any error, a wait of over `timeout` seconds included, it sets every remaining `finished` flag,
+    so that a device waiting on them is released, and raises.
+    """

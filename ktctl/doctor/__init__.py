@@ -1,0 +1,1 @@
+"""Checks machines and installs, and reads logs."""

@@ -1,0 +1,78 @@
+"""The engine's command line: the bundled backend writes it and the engine process reads it."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from ktctl.machine.cpulist import format_cpulist, parse_cpulist
+
+API_KEY_VARIABLE = "KTCTL_API_KEY"
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: Path  # the checkpoint: config, tokenizer and, for `torch`, the dense weights
+    weights: Path  # its conversion
+    served_name: str = "model"
+    runner: str = "native"
+    host: str = "127.0.0.1"
+    port: int = 30000
+    context: int = 4096
+    concurrency: int = 1
+    chunk_size: int = 512
+    prefix_cache_tokens: int = 0  # room for finished requests, beyond `concurrency` contexts
+    pools: str = ""  # see `format_pools`; empty is one pool of every usable CPU
+    isa: str = "auto"
+    device: str = "cpu"  # `cuda` puts the torch runner's dense layers on the first visible GPU
+    gpu_experts: int = 0
+    gpu_prefill_threshold: int = 0
+    routing_counts: Path | None = None  # where expert use is kept between runs
+    trust_remote_code: bool = False
+
+    def to_arguments(self) -> list[str]:
+        arguments = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is True:
+                arguments.append(_flag(field.name))
+            elif value is not False and value not in (None, ""):
+                arguments += [_flag(field.name), str(value)]
+        return arguments
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[str]) -> "EngineConfig":
+        parser = argparse.ArgumentParser(
+            prog="python -m ktctl.engine", allow_abbrev=False, argument_default=argparse.SUPPRESS
+        )
+        for field in fields(cls):
+            if field.type is bool:
+                parser.add_argument(_flag(field.name), action="store_true")
+            else:
+                kind = int if field.type is int else str if field.type is str else Path
+                parser.add_argument(_flag(field.name), type=kind, required=field.type is Path)
+        return cls(**vars(parser.parse_args(arguments)))
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Worker threads that share a NUMA node, one on each CPU."""
+
+    node: int | None  # None leaves the memory unbound
+    cpus: tuple[int, ...]
+
+
+def format_pools(pools: Sequence[Pool]) -> str:
+    """`0:0-15/1:16-31`: each pool as its node, a colon and its CPUs."""
+    return "/".join(
+        ("" if pool.node is None else f"{pool.node}:") + format_cpulist(pool.cpus) for pool in pools
+    )
+
+
+def parse_pools(text: str) -> list[Pool]:
+    parts = (part.rpartition(":") for part in text.split("/") if part)
+    return [Pool(int(node) if node else None, tuple(parse_cpulist(cpus))) for node, _, cpus in parts]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

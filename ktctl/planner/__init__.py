@@ -1,0 +1,1 @@
+"""Lists candidates, prices them, picks one and says why."""
