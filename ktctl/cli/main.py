@@ -1,26 +1,55 @@
 """The entry point: gathers the commands and turns errors into output and an exit status."""
 
 import importlib
+import io
+import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import suppress
+from itertools import takewhile
+from typing import Annotated, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
-from ktctl.cli import commands, output
-from ktctl.findings import BadInputError, Kind, KtctlError, Rule
+from ktctl import __version__
+from ktctl.cli import commands, failures, options, output
+from ktctl.findings import BadInputError, Finding, KtctlError
 
-WRONG_USAGE = Rule(
-    "wrong-usage", Kind.BAD_ARGUMENT, "The command line is not valid.", "Add --help to see the usage."
-)
+_INTERRUPTED_STATUS = 128 + signal.SIGINT
+_EPILOG = "Start with: ktctl init, then ktctl up PROFILE -d. Every command's --help has an example."
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: object) -> list[str]:
+        """In the order of use, not of the alphabet."""
+        places = {name: place for place, name in enumerate(options.COMMAND_ORDER)}
+        return sorted(self.commands, key=lambda name: places.get(name, len(places)))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ktctl {__version__}")
+        raise typer.Exit
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(name="ktctl", no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        name="ktctl",
+        cls=_Commands,
+        epilog=_EPILOG,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
 
     @app.callback()
-    def ktctl() -> None:
+    def ktctl(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        ] = False,
+    ) -> None:
         """Plan, convert, launch and check Mixture-of-Experts models on one machine."""
 
     for module in pkgutil.iter_modules(commands.__path__):
@@ -29,18 +58,54 @@ def build_app() -> typer.Typer:
 
 
 def run(arguments: Sequence[str]) -> int:
+    findings: Sequence[Finding]
     try:
-        try:
-            return build_app()(list(arguments), prog_name="ktctl", standalone_mode=False) or 0
-        except typer.TyperException as error:
-            raise BadInputError(WRONG_USAGE.finding(error.format_message())) from error
+        return _invoke(arguments or ["--help"])
     except KtctlError as error:
-        if "--json" in arguments:
-            output.print_json({"ok": False, "findings": [finding.to_json() for finding in error.findings]})
+        findings, status = error.findings, error.exit_status
+    except (KeyboardInterrupt, typer.Abort):
+        findings, status = [failures.INTERRUPTED.finding()], _INTERRUPTED_STATUS
+    except Exception as error:
+        findings, status = [failures.explain(error)], 1
+    with suppress(OSError):  # nobody is left to read it
+        if "--json" in takewhile(lambda argument: argument != "--", arguments):
+            output.print_json({"ok": False, "findings": [finding.to_json() for finding in findings]})
         else:
-            output.print_findings(error.findings, output.stderr())
-        return error.exit_status
+            output.print_findings(findings, output.stderr())
+    return status
+
+
+def _invoke(arguments: Sequence[str]) -> int:
+    try:
+        status = build_app()(list(arguments), prog_name="ktctl", standalone_mode=False)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path.split()[1:] if context else []
+        fix = f"Run `{output.command_line(*command, '--help')}` for the usage and an example."
+        raise BadInputError(failures.WRONG_USAGE.finding(error.format_message(), fix=fix)) from error
+    if status == _INTERRUPTED_STATUS:  # how Typer reports Ctrl-C
+        raise KeyboardInterrupt
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()  # while a full disk can still be reported
+    return status if isinstance(status, int) else 0
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # the locale may lack a character that a model writes
+    # A service manager's stop gets the same clean-up as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(run(sys.argv[1:]))
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Keep Python from complaining, as it exits, about a reader that has gone."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

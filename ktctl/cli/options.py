@@ -5,13 +5,31 @@ from typing import Annotated
 
 import typer
 
+from ktctl import paths
+
 SET_UP = "Set up"
 RUN = "Run"
 CHECK = "Check and improve"
 EXCHANGE = "Exchange"
 
+COMMAND_ORDER = (
+    *("init", "models", "probe", "plan", "pull", "weights"),
+    *("up", "chat", "status", "logs", "down"),
+    *("doctor", "verify", "bench", "tune"),
+    *("import", "export", "schema"),
+)
+
+
+def _deployment_names(incomplete: str) -> list[str]:
+    names = (folder.name for folder in paths.deployments_dir().glob("*/"))
+    return sorted(name for name in names if name.startswith(incomplete))
+
+
 ProfileArgument = Annotated[Path, typer.Argument(metavar="PROFILE", help="A profile in YAML.")]
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A deployment's name or profile.")]
+NameArgument = Annotated[
+    str,
+    typer.Argument(metavar="NAME", help="A deployment's name or profile.", autocompletion=_deployment_names),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 MachineOption = Annotated[

@@ -1,0 +1,107 @@
+"""One streamed answer, put together from the events of any backend."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    logprob: float  # NaN where the server sent null, which is how JSON carries a number that is not finite
+    alternatives: Mapping[str, float]
+
+
+@dataclass
+class ToolCall:
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: dict[int, ToolCall] = field(default_factory=dict)
+    tokens: list[Token] = field(default_factory=list)  # only if log probabilities were asked for
+    finish_reason: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    # Both from the moment that the request was sent.
+    first_token_seconds: float = 0.0
+    last_token_seconds: float = 0.0
+
+    @property
+    def decode_tok_s(self) -> float | None:
+        seconds = self.last_token_seconds - self.first_token_seconds
+        return (self.completion_tokens - 1) / seconds if self.completion_tokens > 1 and seconds > 0 else None
+
+    def absorb(
+        self, event: Mapping[str, Any], seconds: float, on_text: Callable[[str, bool], None] | None
+    ) -> None:
+        self._count(event)
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            text = delta.get("content") or choice.get("text") or ""
+            reasoning = delta.get("reasoning_content") or ""
+            calls = delta.get("tool_calls") or ()
+            tokens = _tokens(choice.get("logprobs") or {})
+            self.text += text
+            self.reasoning += reasoning
+            self.tokens += tokens
+            for call in calls:
+                self._extend_call(call)
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            if text or reasoning or calls or tokens or choice.get("finish_reason"):
+                self.first_token_seconds = self.first_token_seconds or seconds
+                self.last_token_seconds = seconds
+            if on_text and reasoning:
+                on_text(reasoning, True)
+            if on_text and text:
+                on_text(text, False)
+
+    def _count(self, event: Mapping[str, Any]) -> None:
+        if usage := event.get("usage"):
+            self.prompt_tokens = usage.get("prompt_tokens") or 0
+            self.completion_tokens = usage.get("completion_tokens") or 0
+            self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        if timings := event.get("timings"):  # llama.cpp
+            self.cached_tokens = max(self.cached_tokens, timings.get("cache_n") or 0)
+
+    def _extend_call(self, piece: Mapping[str, Any]) -> None:
+        call = self.tool_calls.setdefault(piece.get("index") or 0, ToolCall())
+        function = piece.get("function") or {}
+        call.id = piece.get("id") or call.id
+        call.name += function.get("name") or ""
+        call.arguments += function.get("arguments") or ""
+
+
+def _tokens(logprobs: Mapping[str, Any]) -> list[Token]:
+    """Read the chat form, which llama.cpp also uses for completions, or the completions form."""
+    if entries := logprobs.get("content"):
+        return [
+            Token(
+                entry["token"],
+                _number(entry["logprob"]),
+                _best_by_text([(top["token"], top["logprob"]) for top in entry.get("top_logprobs") or ()]),
+            )
+            for entry in entries
+        ]
+    texts = logprobs.get("tokens") or ()
+    tops = logprobs.get("top_logprobs") or [None] * len(texts)
+    return [
+        Token(text, _number(logprob), _best_by_text(list((top or {}).items())))
+        for text, logprob, top in zip(texts, logprobs.get("token_logprobs") or (), tops, strict=False)
+    ]
+
+
+def _best_by_text(ranked: list[tuple[str, float | None]]) -> dict[str, float]:
+    # Different tokens can read the same, such as parts of one character.
+    return {text: _number(logprob) for text, logprob in reversed(ranked)}
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else float(value)
