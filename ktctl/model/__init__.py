@@ -1,1 +1,15 @@
-"""What the checkpoint is."""
+"""What the checkpoint is: shape and sizes, from configs and file headers."""
+
+from ktctl.model.config import facts_from_config, read_facts
+from ktctl.model.facts import Attention, Format, GgufVariant, ModelFacts, Precision, Source
+
+__all__ = [
+    "Attention",
+    "Format",
+    "GgufVariant",
+    "ModelFacts",
+    "Precision",
+    "Source",
+    "facts_from_config",
+    "read_facts",
+]

@@ -1,0 +1,195 @@
+"""From config.json to facts, without any weights."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ktctl.findings import BadInputError, KtctlError
+from ktctl.model.attention import describe_layer, read_heads
+from ktctl.model.facts import ModelFacts, Parameters, Source
+from ktctl.model.precision import float_precision, read_precisions
+from ktctl.model.rules import BAD_CONFIG, DENSE_MODEL
+from ktctl.model.settings import Settings
+from ktctl.units import MIB, format_bytes
+
+MAX_JSON_BYTES = 256 * MIB  # an index of a million tensors takes about 100 MiB
+MAX_LAYERS = 4096
+
+_EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_GATED_SHARED_EXPERT = "shared_expert_intermediate_size"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A model's config, index or other JSON object."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {format_bytes(MAX_JSON_BYTES)}")
+        document = json.loads(path.read_bytes())
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise BadInputError(BAD_CONFIG.finding(f"{path} cannot be read: {reason}.")) from error
+    return document
+
+
+def read_facts(folder: Path) -> ModelFacts:
+    """What the config.json in `folder` says, with no look at any other file."""
+    return facts_from_config(read_json(folder / "config.json"), Source(str(folder), folder))
+
+
+def facts_from_config(document: Mapping[str, Any], source: Source | None = None) -> ModelFacts:
+    source = source or Source()
+    top = Settings(document, source.name)
+    config = _language_model(top)
+    num_experts = config.count(*_EXPERT_COUNT_KEYS)
+    num_layers = config.size("num_hidden_layers") if num_experts > 1 else 0
+    if num_layers > MAX_LAYERS:
+        raise config.error(f"has {num_layers} layers; the limit is {MAX_LAYERS}")
+    is_moe = [_is_moe(config, index) for index in range(num_layers)]
+    if not any(is_moe):
+        kind = top.text("model_type") or "unknown type"
+        raise KtctlError(DENSE_MODEL.finding(f"{source.name} is a dense model ({kind}): it has no experts."))
+    experts_per_token = config.size(
+        "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "moe_k"
+    )
+    if experts_per_token > num_experts:
+        raise config.error(f"routes each token to {experts_per_token} of only {num_experts} experts")
+
+    heads = read_heads(config)
+    described = [describe_layer(config, heads, index, moe) for index, moe in enumerate(is_moe)]
+    parameters = _count_parameters(config, is_moe, [count for _, count in described])
+    expert_precision, dense_precision = read_precisions(config)
+    stored_bits = (
+        (parameters.routed_experts + parameters.unserved) * expert_precision.bits
+        + parameters.dense_layers * dense_precision.bits
+        + (parameters.embeddings + parameters.head) * float_precision(config).bits
+    )
+    linear_heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
+    return ModelFacts(
+        model_type=top.text("model_type"),
+        text_model_type=config.text("model_type"),
+        architecture=str(next(iter(top.items("architectures")), "")),
+        hidden_size=config.size("hidden_size"),
+        vocab_size=config.size("vocab_size"),
+        max_context=_max_context(config),
+        layers=tuple(layer for layer, _ in described),
+        num_heads=heads.queries,
+        num_kv_heads=heads.keys,
+        head_dim=heads.dim,
+        value_head_dim=heads.value_dim,
+        num_experts=num_experts,
+        experts_per_token=experts_per_token,
+        expert_width=_expert_width(config),
+        shared_width=_shared_width(config),
+        dense_width=0 if all(is_moe) else _dense_width(config),
+        parameters=parameters,
+        expert_precision=expert_precision,
+        dense_precision=dense_precision,
+        checkpoint_bytes=round(stored_bits / 8),
+        latent=heads.latent,
+        index_head_dim=config.count("index_head_dim"),
+        linear_heads=linear_heads if all(linear_heads) else None,
+        has_remote_code=config.flag("auto_map"),
+        source=source,
+        config=config.values,
+    )
+
+
+def _language_model(top: Settings) -> Settings:
+    nested = top.section("text_config", "llm_config", "language_config").values
+    stated = {key: value for key, value in nested.items() if value is not None or key not in top.values}
+    outer = {key: value for key, value in top.values.items() if value is not nested}
+    return Settings({**outer, **stated}, top.origin)
+
+
+def _is_moe(config: Settings, index: int) -> bool:
+    if kind := config.at_layer("mlp_layer_types", index):
+        return bool(kind != "dense")
+    if (flag := config.at_layer("moe_layer_freq", index)) is not None:
+        return bool(flag)
+    if listed := config.items("moe_layers"):
+        return index in listed
+    frequency = 1 if config.items("moe_layer_freq") else config.count("moe_layer_freq", default=1)
+    return (
+        index >= config.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+        and index not in config.items("mlp_only_layers")
+        and index % frequency == 0
+        and (index + 1) % config.count("decoder_sparse_step", "interleave_moe_layer_step", default=1) == 0
+        and index % config.count("expert_layer_period", default=1) == config.count("expert_layer_offset")
+    )
+
+
+def _expert_width(config: Settings) -> int:
+    return config.size("moe_intermediate_size", "intermediate_size")
+
+
+def _dense_width(config: Settings) -> int:
+    return config.count("intermediate_size_mlp") or config.size("intermediate_size")
+
+
+def _shared_width(config: Settings) -> int:
+    always_one = config.text("model_type") == "llama4_text"
+    count = config.count(
+        "n_shared_experts", "num_shared_experts", "moe_num_shared_experts", default=always_one
+    )
+    return config.count(
+        _GATED_SHARED_EXPERT, "shared_intermediate_size", default=count * _expert_width(config)
+    )
+
+
+def _max_context(config: Settings) -> int:
+    """A YaRN section that a user added stretches the context without changing the stated maximum."""
+    rope = config.section("rope_parameters", "rope_scaling")
+    stated = config.size("max_position_embeddings", "model_max_length", "max_seq_len")
+    factor = rope.values.get("factor")
+    if rope.text("rope_type", "type") == "yarn" and isinstance(factor, int | float) and 1 < factor < 1 << 16:
+        return max(stated, int(factor * rope.count("original_max_position_embeddings", default=stated)))
+    return stated
+
+
+def _count_parameters(config: Settings, is_moe: list[bool], attention: list[int]) -> Parameters:
+    hidden, experts, width = (
+        config.size("hidden_size"),
+        config.size(*_EXPERT_COUNT_KEYS),
+        _expert_width(config),
+    )
+    biased = config.text("model_type") == "gpt_oss"
+    routed = experts * (3 * hidden * width + (2 * width + hidden if biased else 0))
+    shared = 3 * hidden * _shared_width(config) + (hidden if config.count(_GATED_SHARED_EXPERT) else 0)
+    router_bias = biased or config.text("topk_method") == "noaux_tc" or config.flag("use_routing_bias")
+    router = experts * (hidden + router_bias)
+    streams = config.count("hc_mult")  # hyper-connections mix several residual streams, twice a layer
+    norms = 2 * hidden + 2 * (streams + 2) * streams * (streams * hidden + 1)
+    moe_layers, dense_layers = sum(is_moe), is_moe.count(False)
+    dense_mlps = dense_layers and dense_layers * 3 * hidden * _dense_width(config)
+    embeddings = hidden * config.size("vocab_size")
+
+    prediction_layer = routed + shared + router + norms + attention[-1] + hidden * (2 * hidden + 3)
+    own_tables = 2 * embeddings if config.count("first_k_dense_replace") else 0
+    return Parameters(
+        routed_experts=moe_layers * routed,
+        shared_experts=moe_layers * shared,
+        attention=sum(attention),
+        other_dense=moe_layers * router + dense_mlps + len(is_moe) * norms + hidden,
+        embeddings=embeddings,
+        head=0 if config.flag("tie_word_embeddings") else embeddings,
+        unserved=_prediction_layers(config) * (prediction_layer + own_tables) + _vision_parameters(config),
+    )
+
+
+def _prediction_layers(config: Settings) -> int:
+    # Qwen3-Next stores one without saying so. MiniMax-M2 announces three (`num_mtp_modules`) and stores none.
+    unannounced = config.text("model_type") == "qwen3_next"
+    return config.count("num_nextn_predict_layers", "mtp_num_hidden_layers", default=unannounced)
+
+
+def _vision_parameters(config: Settings) -> int:
+    """The blocks of a plain vision transformer; headers give the exact count."""
+    vision = config.section("vision_config")
+    hidden = vision.count("hidden_size", "vt_hidden_size")
+    width = vision.count("intermediate_size", "vt_intermediate_size")
+    return (
+        vision.count("depth", "num_hidden_layers", "vt_num_hidden_layers") * hidden * (4 * hidden + 2 * width)
+    )
