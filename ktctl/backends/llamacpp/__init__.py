@@ -1,0 +1,1 @@
+"""llama.cpp: `llama-server` on a GGUF file."""
