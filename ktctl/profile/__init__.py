@@ -1,1 +1,6 @@
 """What the user wants."""
+
+from ktctl.profile.loading import load_profile, parse_profile
+from ktctl.profile.schema import DEFAULT_CONTEXT, Goal, Placement, Profile, Resources
+
+__all__ = ["DEFAULT_CONTEXT", "Goal", "Placement", "Profile", "Resources", "load_profile", "parse_profile"]

@@ -1,0 +1,169 @@
+"""YAML as a tree that remembers where each key and value stands.
+
+Scalars stay text: the schema knows their types, and YAML's guesses would turn version 0.10 into 0.1.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+
+from ktctl.documents.text import FILE_OVER_LIMIT
+from ktctl.findings import BadInputError, Finding, Kind, Rule
+
+MAX_DEPTH = 16
+MAX_VALUES = 100_000  # with every alias expanded
+
+BAD_YAML = Rule(
+    "bad-yaml",
+    Kind.BAD_FILE,
+    "A profile or machine file is not valid YAML, or is ambiguous.",
+    "Write one `key: value` a line, indent with spaces, and quote any value that holds `: ` or ` #`.",
+)
+
+_NULLS = ("", "~", "null")
+_MERGE_KEY = "<<"
+
+
+@dataclass
+class Node:
+    start: int  # offsets into the text
+    end: int
+    line: int
+    column: int
+    text: str | None = None
+    items: list["Node"] | None = None
+    entries: dict[str, "Entry"] | None = None
+    flow: bool = False  # written in braces or brackets
+    size: int = 1
+    depth: int = 1
+
+    def to_data(self) -> Any:
+        if self.entries is not None:
+            return {name: entry.value.to_data() for name, entry in self.entries.items()}
+        return self.text if self.items is None else [item.to_data() for item in self.items]
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: Node
+    value: Node
+
+
+@dataclass
+class Document:
+    source: str  # what messages call it
+    text: str
+    root: Node = field(init=False)
+    uses_aliases: bool = field(init=False, default=False)
+
+    def __post_init__(self) -> None:
+        self._anchors: dict[str, Node] = {}
+        self._values = 0
+        try:
+            self.root = self._read_stream(YAML(typ="base", pure=True).parse(self.text))
+        except MarkedYAMLError as error:
+            raise BadInputError(self._explain(error)) from error
+        except ReaderError as error:
+            line = self.text.count("\n", 0, error.position) + 1
+            problem = f"the control character U+{error.character:04X} is not allowed."
+            raise BadInputError(self.finding(BAD_YAML, line, problem, "Remove it.")) from error
+
+    def line_of(self, keys: tuple[str | int, ...]) -> int:
+        """The line of a key, or of the nearest one above it that the file has."""
+        node, line = self.root, self.root.line
+        for key in keys:
+            if node.entries and isinstance(key, str) and key in node.entries:
+                node, line = node.entries[key].value, node.entries[key].key.line
+            elif node.items and isinstance(key, int) and key < len(node.items):
+                node, line = node.items[key], node.items[key].line
+            else:
+                break
+        return line
+
+    def finding(self, rule: Rule, line: int, problem: str, fix: str | None = None) -> Finding:
+        return rule.finding(f"{self.source}:{line}: {problem}", fix=fix)
+
+    def _explain(self, error: MarkedYAMLError) -> Finding:
+        mark = error.problem_mark or error.context_mark
+        line = mark.line + 1
+        if "\t" in self.text[mark.index - mark.column : mark.index + 1]:
+            return self.finding(BAD_YAML, line, "a tab is not allowed here.", "Replace tabs with spaces.")
+        opened = error.context_mark.line + 1 if error.context_mark else line
+        context = f" ({error.context} that starts on line {opened})" if opened != line else ""
+        return self.finding(BAD_YAML, line, f"{error.problem}{context}.")
+
+    def _read_stream(self, stream: Iterator[events.Event]) -> Node:
+        documents = [
+            self._read(next(stream), stream, 1)
+            for event in stream
+            if isinstance(event, events.DocumentStartEvent)
+        ]
+        filled = [node for node in documents if node.to_data() is not None]
+        if len(filled) > 1:
+            fix = "Keep one document a file: remove the `---` line, or move what follows it."
+            raise BadInputError(self.finding(BAD_YAML, filled[1].line, "a second document starts here.", fix))
+        return filled[0] if filled else Node(len(self.text), len(self.text), 1, 0)
+
+    def _read(self, event: Any, stream: Iterator[events.Event], level: int) -> Node:
+        mark = event.start_mark
+        node = Node(mark.index, event.end_mark.index, mark.line + 1, mark.column)
+        if isinstance(event, events.AliasEvent):
+            return self._follow(event.anchor, node.line, level)
+        self._count(1, node.line, level)
+        if isinstance(event, events.ScalarEvent):
+            node.text = None if not event.style and event.value.lower() in _NULLS else event.value
+        else:
+            self._fill(node, event, stream, level)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _fill(self, node: Node, opening: Any, stream: Iterator[events.Event], level: int) -> None:
+        children = []
+        while not isinstance(event := next(stream), events.CollectionEndEvent):
+            children.append(self._read(event, stream, level + 1))
+        node.flow = bool(opening.flow_style)
+        node.end = event.end_mark.index if node.flow else max(child.end for child in children)
+        node.size += sum(child.size for child in children)
+        node.depth += max((child.depth for child in children), default=0)
+        if isinstance(opening, events.SequenceStartEvent):
+            node.items = children
+        else:
+            node.entries = self._pair_up(children)
+
+    def _pair_up(self, children: list[Node]) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        for key, value in zip(children[::2], children[1::2], strict=True):
+            if key.text is None:
+                raise BadInputError(self.finding(BAD_YAML, key.line, "a key must be a word."))
+            if key.text in entries:
+                problem = f"{key.text}: given twice, here and on line {entries[key.text].key.line}."
+                raise BadInputError(self.finding(BAD_YAML, key.line, problem, "Keep one of the two."))
+            entries[key.text] = Entry(key, value)
+        if merged := entries.pop(_MERGE_KEY, None):
+            for base in merged.value.items or [merged.value]:
+                if base.entries is None:
+                    raise BadInputError(self.finding(BAD_YAML, merged.key.line, "`<<` merges only sections."))
+                entries = base.entries | entries
+        return entries
+
+    def _follow(self, anchor: str, line: int, level: int) -> Node:
+        if anchor not in self._anchors:
+            fix = f"Define &{anchor} above it, or put quotes around the value."
+            raise BadInputError(self.finding(BAD_YAML, line, f"*{anchor} refers to nothing.", fix))
+        node = self._anchors[anchor]
+        self.uses_aliases = True
+        self._count(node.size, line, level + node.depth - 1)
+        return node
+
+    def _count(self, values: int, line: int, depth: int) -> None:
+        self._values += values
+        if depth > MAX_DEPTH:
+            raise BadInputError(self.finding(FILE_OVER_LIMIT, line, f"nested over {MAX_DEPTH} levels deep."))
+        if self._values > MAX_VALUES:
+            problem = f"over {MAX_VALUES:,} values, counting what aliases repeat."
+            raise BadInputError(self.finding(FILE_OVER_LIMIT, line, problem))

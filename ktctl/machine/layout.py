@@ -1,0 +1,80 @@
+"""The nodes of a machine file: as listed there, or laid out evenly from its counts."""
+
+from collections import Counter
+
+from ktctl.documents.values import refusal
+from ktctl.machine.hardware import Core
+from ktctl.machine.schema import CpuSection, MachineFile
+
+CoresByNode = dict[int, tuple[Core, ...]]
+
+
+def cores_by_node(file: MachineFile) -> CoresByNode:
+    layout = _as_listed(file) if file.nodes else _spread(file.cpu)
+    for key, counted in count(layout).items():
+        if (stated := getattr(file.cpu, key)) not in (None, counted):
+            other = "`nodes`" if file.nodes else "the other counts"
+            fix = "Correct it, or remove `nodes` to have them made from the counts." if file.nodes else ""
+            problem = f"{stated} does not agree with {other}, which make it {counted}."
+            raise refusal(problem, fix or "Correct or remove it.", key=("cpu", key))
+    return layout
+
+
+def count(layout: CoresByNode) -> dict[str, int]:
+    """The counts of the `cpu` section."""
+    cores = [core for node in layout.values() for core in node]
+    with_cpus = sum(map(bool, layout.values()))
+    efficient = sum(core.kind == "efficiency" for core in cores)
+    return {
+        "sockets": len({core.socket for core in cores}),
+        "physical_cores": len(cores),
+        "logical_cpus": sum(len(core.cpus) for core in cores),
+        "numa_nodes": len(layout),
+        "numa_nodes_with_cpus": with_cpus,
+        "numa_nodes_memory_only": len(layout) - with_cpus,
+        "performance_cores": len(cores) - efficient,
+        "efficiency_cores": efficient,
+    }
+
+
+def _as_listed(file: MachineFile) -> CoresByNode:
+    cpus = [cpu for node in file.nodes for core in node.cores for cpu in core.cpus]
+    if not cpus:
+        raise refusal("no node has cores.", "List each node's `cores`, or remove `nodes`.", key=("nodes",))
+    for what, ids in (("node", [node.id for node in file.nodes]), ("CPU", cpus)):
+        repeated, times = Counter(ids).most_common(1)[0]
+        if times > 1:
+            raise refusal(f"{what} {repeated} is listed twice.", "List it once.", key=("nodes",))
+    return {
+        node.id: tuple(Core(tuple(sorted(core.cpus)), core.socket, core.kind) for core in node.cores)
+        for node in sorted(file.nodes, key=lambda node: node.id)
+    }
+
+
+def _spread(cpu: CpuSection) -> CoresByNode:
+    """Numbered as Linux does on most servers: every core's first CPU, then the second ones."""
+    cores = cpu.physical_cores
+    if cores is None:
+        fix = "Add it, counting all sockets. For example, `physical_cores: 64`."
+        raise refusal("this key is required.", fix, key=("cpu", "physical_cores"))
+    sockets, logical = cpu.sockets or 1, cpu.logical_cpus or cores
+    memory_only = cpu.numa_nodes_memory_only or 0
+    with_cpus = cpu.numa_nodes_with_cpus or (cpu.numa_nodes - memory_only if cpu.numa_nodes else sockets)
+    fast = cores - (cpu.efficiency_cores or 0) if cpu.performance_cores is None else cpu.performance_cores
+    for key, value, lowest, highest in (
+        ("sockets", sockets, 1, cores),
+        ("logical_cpus", logical, cores, 8 * cores),
+        ("numa_nodes", with_cpus, 1, cores),
+        ("numa_nodes_memory_only", memory_only, 0, 1024),
+        ("performance_cores", fast, 0, cores),
+    ):
+        if not lowest <= value <= highest:
+            fix = f"Write {lowest} to {highest}. Counts are for the whole machine, not for each socket."
+            raise refusal(f"{value} cannot go with {cores} physical cores.", fix, key=("cpu", key))
+    nodes = max(cpu.numa_nodes or 0, with_cpus + memory_only)
+    layout: dict[int, list[Core]] = {node: [] for node in range(nodes)}
+    for index in range(cores):
+        siblings = tuple(range(index, logical, cores))
+        core = Core(siblings, index * sockets // cores, "performance" if index < fast else "efficiency")
+        layout[index * with_cpus // cores].append(core)
+    return {node: tuple(members) for node, members in layout.items()}

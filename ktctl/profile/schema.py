@@ -1,0 +1,203 @@
+"""Every key of a profile. `auto` and `all` are None here, so whatever is not None is pinned."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
+
+from ktctl.documents.validation import validate
+from ktctl.documents.values import (
+    COUNTED,
+    FOLDED,
+    Count,
+    Flag,
+    Gib,
+    PositiveCount,
+    Section,
+    Text,
+    Verbatim,
+    Word,
+    fold,
+    refusal,
+)
+from ktctl.profile.values import (
+    ALL,
+    AUTO,
+    Arguments,
+    FindingIds,
+    Ids,
+    Location,
+    ModelLocation,
+    Name,
+    Variable,
+)
+
+PROFILE_VERSION = 1
+DEFAULT_CONTEXT = 32768
+
+BackendName = Literal["bundled", "ktransformers", "llama.cpp"]
+Goal = Literal["balanced", "speed", "quality"]
+
+_BACKEND_SPELLINGS = {"llamacpp": "llama.cpp", "llama-cpp": "llama.cpp", "llama_cpp": "llama.cpp"}
+
+
+def _spell_backend(value: Any) -> Any:
+    return _BACKEND_SPELLINGS.get(fold(value), fold(value)) if isinstance(value, str) else value
+
+
+class Placement(Section):
+    """How the model is laid out on the machine. The planner solves the rest around whatever is pinned."""
+
+    method: Annotated[Word | None, AUTO] = None
+    """How experts are stored: int4, int8, fp8 or bf16, or a backend's own name (AMXINT4, Q4_K_M)."""
+    threads: Annotated[PositiveCount | None, AUTO] = None
+    """CPU worker threads, over all pools."""
+    threadpools: Annotated[PositiveCount | None, AUTO] = None
+    """Groups of threads, each with its own share of the weights; usually one for each NUMA node."""
+    gpu_experts: Annotated[Count | None, AUTO] = None
+    """Experts of each MoE layer that live on the GPU."""
+    gpu_expert_layers: Annotated[Count | None, AUTO] = None
+    """Whole layers of experts that llama.cpp puts on the GPUs."""
+    chunk_size: Annotated[PositiveCount | None, AUTO] = None
+    """Prompt tokens processed at a time."""
+    tensor_parallel: Annotated[PositiveCount | None, AUTO] = None
+    """GPUs that share each dense layer."""
+    gpu_prefill_threshold: Annotated[Count | None, AUTO] = None
+    """From this many prompt tokens up, experts stream to the GPU. 0 is off."""
+    kv_cache: Annotated[Word | None, AUTO] = None
+    """The data type of the KV cache."""
+
+    @property
+    def pins(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+class Resources(Section):
+    """This deployment's share of the box."""
+
+    numa_nodes: Annotated[Ids | None, ALL] = None
+    """Ids of the NUMA nodes to use."""
+    gpus: Annotated[Ids | None, ALL] = None
+    """Indices of the GPUs to use, as `ktctl probe` shows them. [] is none."""
+    ram_gib: Annotated[Gib | None, ALL] = None
+    """The most RAM to use."""
+    vram_gib: Annotated[Gib | None, ALL] = None
+    """The most VRAM to use on each GPU."""
+
+
+class Weights(Section):
+    """Where converted weights come from and go."""
+
+    path: Location | None = None
+    """Converted or GGUF weights that already exist."""
+    store: Location | None = None
+    """The folder for conversions."""
+
+
+class Runtime(Section):
+    """The backend's own installation."""
+
+    version: Annotated[Word | None, AUTO] = None
+    """The backend's version."""
+    path: Location | None = None
+    """An existing environment or binary, used unmodified."""
+    image: Text | None = None
+    """The container image that exports name."""
+
+
+class Server(Section):
+    """The OpenAI-compatible endpoint."""
+
+    host: Word = "127.0.0.1"
+    """The address to listen on. Any but loopback needs an API key."""
+    port: Annotated[int, Field(ge=1, le=65535), COUNTED] = 30000
+    """The port to listen on."""
+    api_key_env: Variable | None = None
+    """The environment variable that holds the API key."""
+    served_name: Text | None = None
+    """The model's name in the API."""
+
+
+class Verify(Section):
+    """The checks that follow a launch."""
+
+    known_answer: Flag = True
+    """False skips the check of a known answer, for base models and random weights."""
+
+
+class Profile(Section):
+    """A model, and how ktctl should serve it."""
+
+    version: PositiveCount = PROFILE_VERSION
+    """The format of this file."""
+    name: Name = "default"
+    """The deployment's name. The default is the file's stem."""
+    model: ModelLocation = Field(examples=["Qwen/Qwen3-30B-A3B"])
+    """A Hub id, or a path relative to the profile."""
+    revision: Text = "main"
+    """The model's branch, tag or commit on the Hub."""
+    backend: Annotated[BackendName | None, BeforeValidator(_spell_backend), AUTO] = None
+    """What serves the model."""
+    goal: Annotated[Goal, FOLDED] = "balanced"
+    """What the planner favours."""
+    context: Annotated[PositiveCount | None, AUTO] = Field(None, examples=["32k"])
+    """Tokens a request. The default is 32768, or the model's limit if that is lower."""
+    concurrency: PositiveCount = 1
+    """Requests decoded together."""
+    placement: Placement = Field(default_factory=Placement)
+    resources: Resources = Field(default_factory=Resources)
+    weights: Weights = Field(default_factory=Weights)
+    runtime: Runtime = Field(default_factory=Runtime)
+    server: Server = Field(default_factory=Server)
+    verify: Verify = Field(default_factory=Verify)
+    trust_remote_code: Flag = False
+    """Whether Python code that comes with the model may run."""
+    allow: FindingIds = ()
+    """Ids of findings to overrule. They stay as warnings."""
+    env: dict[Variable, Verbatim] = Field(default_factory=dict)
+    """Environment variables for the backend."""
+    extra_args: Arguments = ()
+    """More arguments for the backend's command."""
+
+    _file: Path | None = PrivateAttr(None)
+
+    @field_validator("version")
+    @classmethod
+    def _refuse_newer(cls, version: int) -> int:
+        if version > PROFILE_VERSION:
+            raise refusal(f"this ktctl reads profiles up to version {PROFILE_VERSION}.", "Upgrade ktctl.")
+        return version
+
+    @property
+    def file(self) -> Path | None:
+        """The absolute path that it was read from."""
+        return self._file
+
+    @property
+    def model_path(self) -> Path | None:
+        """The model's folder or file, or None for a Hub id."""
+        return Path(self.model) if self.model.startswith("/") else None
+
+    def located_at(self, file: Path | None) -> Self:
+        copy = self.model_copy()
+        copy._file = file
+        return copy
+
+    def with_changes(self, changes: Mapping[str, Any]) -> Self:
+        """A checked copy with values set by dotted key. None unpins."""
+        data = apply_changes(self.model_dump(exclude_unset=True), changes)
+        return validate(type(self), data, context=self._file and self._file.parent).located_at(self._file)
+
+
+def apply_changes(data: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested data with values set by dotted key. None removes a key."""
+    changed = dict(data)
+    for dotted, value in changes.items():
+        key, _, below = dotted.partition(".")
+        if below:
+            value = apply_changes(changed.get(key) or {}, {below: value}) or None
+        changed[key] = value
+        if value is None:
+            del changed[key]
+    return changed

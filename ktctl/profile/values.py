@@ -1,0 +1,111 @@
+"""The kinds of value that only profiles have."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from ktctl.documents.values import Count, Text, Verbatim, Word, fold, refusal
+from ktctl.machine.cpulist import parse_cpulist
+
+MAX_NAME_BYTES = 128
+
+# org/name, which may go on to choose GGUF weights by `:TYPE` or by `/file.gguf`.
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+(:[\w.-]+|/[\w./-]+\.gguf)?)?", re.ASCII)
+_HUB_URL = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?")
+
+
+def _none_for(word: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: None if fold(value) == word else value)
+
+
+def _absolute(text: str, info: ValidationInfo) -> Path:
+    """Relative to the profile's folder, which is the validation's context."""
+    try:
+        return Path(os.path.normpath((info.context or Path.cwd()) / Path(text).expanduser()))
+    except RuntimeError:
+        raise refusal(f"{text} is in the home of an unknown user.", "Write the full path.") from None
+
+
+def _path_to_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _locate_model(text: str, info: ValidationInfo) -> str:
+    if url := _HUB_URL.fullmatch(text):
+        return url[1]
+    if "://" in text:
+        raise refusal("a model is a Hub id or a path, not a URL.", "Write org/name, or a folder's path.")
+    path = _absolute(text, info)
+    is_hub_id = _HUB_ID.fullmatch(text) and not os.path.exists(path)  # noqa: PTH110 (never raises)
+    return text if is_hub_id else str(path)
+
+
+def _locate(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value := _path_to_text(value), str) and "\0" not in value:
+        return _absolute(value.strip(), info)
+    raise refusal("expected a path.", "Write a path, absolute or relative to the profile.")
+
+
+def _check_name(name: str) -> str:
+    if (
+        name in (".", "..")
+        or re.search(r"[/\x00-\x1f\x7f-\x9f]", name)
+        or len(name.encode()) > MAX_NAME_BYTES
+    ):
+        raise refusal(
+            f"{name[:60]!r} cannot name a deployment's folder.",
+            f"Set `name` to at most {MAX_NAME_BYTES} bytes without slashes or control characters.",
+        )
+    return name
+
+
+def _check_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        # The value is not repeated: it may be a key that was pasted in place of its variable.
+        raise refusal(
+            "expected the name of an environment variable.",
+            "Write the name alone, in letters, digits and underscores, with no `$`.",
+        )
+    return name
+
+
+def _parse_ids(value: Any) -> Any:
+    if not isinstance(value := fold(value), str | int):
+        return value
+    if value == "none":
+        return ()
+    if str(value).isdigit():
+        raise refusal(f"{value} could be a count or an id.", "List the ids, as in [0] or [0, 1]; [] is none.")
+    try:
+        return parse_cpulist(str(value))
+    except ValueError as error:
+        raise refusal(f"{error}.", "Write all, or list the ids, as in [0, 1] or 0-3.") from None
+
+
+def _split_words(value: Any) -> Any:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise refusal(f"{error}.", "Close the quote, or write a list with one item a word.") from None
+
+
+def _split_ids(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+AUTO = _none_for("auto")
+ALL = _none_for("all")
+
+ModelLocation = Annotated[Text, BeforeValidator(_path_to_text), AfterValidator(_locate_model)]
+Location = Annotated[Path, BeforeValidator(_locate)]
+Name = Annotated[Text, AfterValidator(_check_name)]
+Variable = Annotated[Text, AfterValidator(_check_variable)]
+Ids = Annotated[
+    tuple[Count, ...], BeforeValidator(_parse_ids), AfterValidator(lambda ids: tuple(sorted(set(ids))))
+]
+Arguments = Annotated[tuple[Verbatim, ...], Field(max_length=1024), BeforeValidator(_split_words)]
+FindingIds = Annotated[tuple[Word, ...], BeforeValidator(_split_ids)]
