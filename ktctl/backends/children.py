@@ -1,0 +1,73 @@
+"""Running the outside programs that install and convert, so that a failure or a crash becomes a finding."""
+
+import os
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ktctl.findings import Finding, KtctlError, Rule
+
+_KEPT_LINES = 2000
+_LONGEST_LINE = 4096
+_EVIDENCE_LINES = 8
+
+
+class ChildError(KtctlError):
+    """Carries what the log reader needs to name a deeper cause."""
+
+    def __init__(self, finding: Finding, output: str, child_status: int) -> None:
+        super().__init__(finding)
+        self.output = output
+        self.child_status = child_status  # negative for a signal
+
+
+def run_child(
+    command: Sequence[str | Path],
+    doing: str,
+    rule: Rule,
+    *,
+    on_line: Callable[[str], None] | None = None,
+    env: Mapping[str, str] | None = None,
+    pass_fds: Sequence[int] = (),
+) -> None:
+    """Run `command` to its end. `doing` starts the message of a failure: "Converting layer 3"."""
+    try:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env,
+            pass_fds=pass_fds,
+            text=True,
+            errors="replace",
+            process_group=0,
+        )
+    except OSError as error:
+        raise KtctlError(rule.finding(f"{doing} failed: {command[0]}: {error.strerror}.")) from error
+    with child:
+        try:
+            lines = _follow(child, on_line)
+            status = child.wait()
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            raise
+    if status:
+        ending = f"by a signal ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+        message = f"{doing} failed: {Path(command[0]).name} ended {ending}."
+        raise ChildError(rule.finding(message, evidence=lines[-_EVIDENCE_LINES:]), "\n".join(lines), status)
+
+
+def _follow(child: subprocess.Popen[str], on_line: Callable[[str], None] | None) -> list[str]:
+    assert child.stdout is not None
+    lines: deque[str] = deque(maxlen=_KEPT_LINES)
+    while read := child.stdout.readline(_LONGEST_LINE):
+        if line := read.strip():
+            lines.append(line)
+            if on_line:
+                on_line(line)
+    return list(lines)
