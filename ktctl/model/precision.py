@@ -53,7 +53,8 @@ def _quantized(quantization: Settings) -> Precision:
     group = _group(quantization)
     if method == "gptq" and bits == 4:
         symmetric, reordered = quantization.flag("sym", default=True), quantization.flag("desc_act")
-        return Precision(Format.GPTQ_INT4, 4 + _share(20, group), group, symmetric, reordered, method)
+        label = quantization.text("checkpoint_format") or method
+        return Precision(Format.GPTQ_INT4, 4 + _share(20, group), group, symmetric, reordered, label)
     return Precision(Format.OTHER, bits + _share(20, group), group, label=f"{method or 'mlx'} {bits}-bit")
 
 
