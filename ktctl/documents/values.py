@@ -2,10 +2,21 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    model_validator,
+)
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 _COUNT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,6})?) ?([km])")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[, ][0-9]{3})+")
@@ -47,22 +58,50 @@ def _check_text(value: str) -> str:
     return value
 
 
+def _spell_flag(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
 def _strip(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
-FOLDED = BeforeValidator(fold)
-COUNTED = BeforeValidator(_parse_count)
+@dataclass(frozen=True, eq=False)
+class Spelling:
+    """An annotation that admits other ways to write a value: how to read them, and their JSON Schema."""
 
-Verbatim = Annotated[str, AfterValidator(_check_text)]
+    parse: Callable[[Any], Any]
+    forms: dict[str, Any]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_before_validator_function(self.parse, handler(source))
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return {"anyOf": [handler(schema), self.forms]}
+
+
+FOLDED = BeforeValidator(fold)
+COUNTED = Spelling(_parse_count, {"type": "string", "pattern": "^[0-9][0-9.,_ ]*[kKmM]?$"})
+ANY_STRING = {"type": "string"}
+
+Verbatim = Annotated[str, AfterValidator(_check_text), Spelling(_spell_flag, {"type": ["number", "boolean"]})]
 Text = Annotated[
-    str, Field(min_length=1, max_length=4096), BeforeValidator(_strip), AfterValidator(_check_text)
+    str,
+    Field(min_length=1, max_length=4096),
+    AfterValidator(_check_text),
+    Spelling(_strip, {"type": "number"}),
 ]
 Word = Annotated[Text, FOLDED]
 Flag = Annotated[bool, FOLDED]
 Count = Annotated[int, Field(ge=0, le=1 << 30), COUNTED]
 PositiveCount = Annotated[int, Field(ge=1, le=1 << 30), COUNTED]
-Gib = Annotated[float, Field(ge=0, le=1 << 20), BeforeValidator(_parse_gib)]
+Gib = Annotated[
+    float,
+    Field(ge=0, le=1 << 20),
+    Spelling(_parse_gib, {"type": "string", "pattern": "^[0-9.]+ ?[A-Za-z]*$"}),
+]
 
 
 class Section(BaseModel):

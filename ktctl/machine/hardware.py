@@ -3,12 +3,15 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from ktctl.findings import Finding
 from ktctl.units import GIB
+
+MACHINE_VERSION = 1
 
 CoreKind = Literal["performance", "efficiency"]
 
@@ -128,3 +131,20 @@ class Machine:
         gpus = [[gpu.name, round(gpu.memory_bytes / GIB), gpu.compute_capability] for gpu in self.gpus]
         facts = [self.cpu.model, sorted(self.cpu.isa), self.cpu.quota, ram_step, nodes, gpus]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def count_topology(layout: Mapping[int, Sequence[Core]]) -> dict[str, int]:
+    """The counts in a machine file's `cpu` section, from each node's cores."""
+    cores = [core for node in layout.values() for core in node]
+    with_cpus = sum(map(bool, layout.values()))
+    efficient = sum(core.kind == "efficiency" for core in cores)
+    return {
+        "sockets": len({core.socket for core in cores}),
+        "physical_cores": len(cores),
+        "logical_cpus": sum(len(core.cpus) for core in cores),
+        "numa_nodes": len(layout),
+        "numa_nodes_with_cpus": with_cpus,
+        "numa_nodes_memory_only": len(layout) - with_cpus,
+        "performance_cores": len(cores) - efficient,
+        "efficiency_cores": efficient,
+    }

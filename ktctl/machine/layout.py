@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ktctl.documents.values import refusal
-from ktctl.machine.hardware import Core
+from ktctl.machine.hardware import Core, count_topology
 from ktctl.machine.schema import CpuSection, MachineFile
 
 CoresByNode = dict[int, tuple[Core, ...]]
@@ -11,30 +11,13 @@ CoresByNode = dict[int, tuple[Core, ...]]
 
 def cores_by_node(file: MachineFile) -> CoresByNode:
     layout = _as_listed(file) if file.nodes else _spread(file.cpu)
-    for key, counted in count(layout).items():
+    for key, counted in count_topology(layout).items():
         if (stated := getattr(file.cpu, key)) not in (None, counted):
             other = "`nodes`" if file.nodes else "the other counts"
             fix = "Correct it, or remove `nodes` to have them made from the counts." if file.nodes else ""
             problem = f"{stated} does not agree with {other}, which make it {counted}."
             raise refusal(problem, fix or "Correct or remove it.", key=("cpu", key))
     return layout
-
-
-def count(layout: CoresByNode) -> dict[str, int]:
-    """The counts of the `cpu` section."""
-    cores = [core for node in layout.values() for core in node]
-    with_cpus = sum(map(bool, layout.values()))
-    efficient = sum(core.kind == "efficiency" for core in cores)
-    return {
-        "sockets": len({core.socket for core in cores}),
-        "physical_cores": len(cores),
-        "logical_cpus": sum(len(core.cpus) for core in cores),
-        "numa_nodes": len(layout),
-        "numa_nodes_with_cpus": with_cpus,
-        "numa_nodes_memory_only": len(layout) - with_cpus,
-        "performance_cores": len(cores) - efficient,
-        "efficiency_cores": efficient,
-    }
 
 
 def _as_listed(file: MachineFile) -> CoresByNode:

@@ -11,9 +11,9 @@ from ktctl.documents.tree import Document
 from ktctl.documents.validation import validate
 from ktctl.documents.values import refusal
 from ktctl.machine import isa
-from ktctl.machine.hardware import Cpu, Disk, Driver, Gpu, Machine, Memory, NumaNode
+from ktctl.machine.hardware import MACHINE_VERSION, Cpu, Disk, Driver, Gpu, Machine, Memory, NumaNode
 from ktctl.machine.layout import cores_by_node
-from ktctl.machine.schema import MACHINE_VERSION, CpuSection, MachineFile, MemorySection
+from ktctl.machine.schema import CpuSection, MachineFile, MemorySection
 from ktctl.units import GIB
 
 

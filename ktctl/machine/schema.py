@@ -6,12 +6,23 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ktctl.documents.validation import closest
-from ktctl.documents.values import COUNTED, FOLDED, Count, Gib, Section, Text, Word, fold, refusal
+from ktctl.documents.values import (
+    ANY_STRING,
+    COUNTED,
+    FOLDED,
+    Count,
+    Gib,
+    Section,
+    Spelling,
+    Text,
+    Word,
+    fold,
+    refusal,
+)
 from ktctl.machine import isa
 from ktctl.machine.cpulist import parse_cpulist
-from ktctl.machine.hardware import CoreKind
+from ktctl.machine.hardware import MACHINE_VERSION, CoreKind
 
-MACHINE_VERSION = 1
 MAX_CPUS = 8192
 
 # Real flags that no backend asks about, which a line pasted from /proc/cpuinfo brings along.
@@ -62,10 +73,10 @@ def _parse_gpus(value: Any) -> Any:
 
 
 Amount = Annotated[int, Field(ge=1, le=MAX_CPUS), COUNTED]
-Bandwidth = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_parse_bandwidth)]
-Capability = Annotated[float, Field(ge=1, le=29), BeforeValidator(_parse_capability)]
-Cpus = Annotated[tuple[Count, ...], Field(min_length=1, max_length=8), BeforeValidator(_parse_cpus)]
-Flags = Annotated[tuple[Word, ...], BeforeValidator(_split_flags), AfterValidator(_spell_flags)]
+Bandwidth = Annotated[float, Field(gt=0, le=1e6), Spelling(_parse_bandwidth, ANY_STRING)]
+Capability = Annotated[float, Field(ge=1, le=29), Spelling(_parse_capability, ANY_STRING)]
+Cpus = Annotated[tuple[Count, ...], Field(min_length=1, max_length=8), Spelling(_parse_cpus, ANY_STRING)]
+Flags = Annotated[tuple[Word, ...], Spelling(_split_flags, ANY_STRING), AfterValidator(_spell_flags)]
 
 
 class CpuSection(Section):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from ktctl.documents.values import Count, Text, Verbatim, Word, fold, refusal
+from ktctl.documents.values import ANY_STRING, Count, Spelling, Text, Verbatim, Word, fold, refusal
 from ktctl.machine.cpulist import parse_cpulist
 
 MAX_NAME_BYTES = 128
@@ -18,8 +18,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+(:[\w.-]+|/[\w./-]+\.gguf)?)?", re.ASCI
 _HUB_URL = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?")
 
 
-def _none_for(word: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: None if fold(value) == word else value)
+def _none_for(word: str) -> Spelling:
+    return Spelling(lambda value: None if fold(value) == word else value, {"const": word})
 
 
 def _absolute(text: str, info: ValidationInfo) -> Path:
@@ -105,7 +105,7 @@ Location = Annotated[Path, BeforeValidator(_locate)]
 Name = Annotated[Text, AfterValidator(_check_name)]
 Variable = Annotated[Text, AfterValidator(_check_variable)]
 Ids = Annotated[
-    tuple[Count, ...], BeforeValidator(_parse_ids), AfterValidator(lambda ids: tuple(sorted(set(ids))))
+    tuple[Count, ...], Spelling(_parse_ids, ANY_STRING), AfterValidator(lambda ids: tuple(sorted(set(ids))))
 ]
-Arguments = Annotated[tuple[Verbatim, ...], Field(max_length=1024), BeforeValidator(_split_words)]
-FindingIds = Annotated[tuple[Word, ...], BeforeValidator(_split_ids)]
+Arguments = Annotated[tuple[Verbatim, ...], Field(max_length=1024), Spelling(_split_words, ANY_STRING)]
+FindingIds = Annotated[tuple[Word, ...], Spelling(_split_ids, ANY_STRING)]
