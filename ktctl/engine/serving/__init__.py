@@ -1,0 +1,1 @@
+"""The engine process: a scheduler over a `Runner`, behind an OpenAI-compatible API."""

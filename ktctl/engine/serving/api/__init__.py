@@ -1,0 +1,1 @@
+"""The HTTP side: checks requests, hands them to the scheduler and writes the replies."""

@@ -1,0 +1,147 @@
+"""Reading tool calls. There are three shapes; a `Dialect` picks one and gives its markers."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+# Each function's JSON Schema, by its name.
+Schemas = Mapping[str, Mapping[str, Any]]
+_Calls = Iterator[tuple[str, Any]]
+
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    signs: tuple[str, ...]  # a template of this family holds them all
+    openers: tuple[str, ...]  # any of these starts a block of calls
+    closer: str | None  # None: the block runs to the end of the reply
+    read: Callable[[str, Schemas], _Calls]
+    example: str  # one call, with NAME and ARGUMENTS to fill in
+    extra_markers: tuple[str, ...] = ()
+
+    def parse(self, block: str, schemas: Schemas) -> list[Call]:
+        """The calls in a block, or none at all if any part of it is malformed."""
+        try:
+            return [make_call(name, arguments) for name, arguments in self.read(block, schemas)]
+        except ValueError:
+            return []
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """Text that holds every marker, so that tokens which are part of one are not hidden."""
+        return (*self.signs, *self.openers, self.example, *self.extra_markers)
+
+    def write(self, name: str, arguments: str) -> str:
+        before, _, after = self.example.partition("ARGUMENTS")
+        return before.replace("NAME", name) + arguments + after
+
+    def opening(self, name: str | None) -> str:
+        """The start of a call, which leaves a model no choice but to complete it."""
+        before = self.example.partition("ARGUMENTS" if name else "NAME")[0]
+        return before.replace("NAME", name or "").rstrip(" ")
+
+
+def make_call(name: Any, arguments: Any) -> Call:
+    """Raises ValueError unless the arguments are an object, or the JSON text of one."""
+    if isinstance(arguments, str):
+        arguments = from_json(arguments.strip() or "{}")
+    if not (isinstance(name, str) and name and isinstance(arguments, dict)):
+        raise ValueError("not a tool call")
+    return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+
+
+def _each(pattern: str, text: str) -> Iterator[dict[str, str]]:
+    """The named groups of consecutive matches, which must cover the text but for white space."""
+    compiled = re.compile(rf"{pattern}\s*", re.DOTALL)
+    text, position = text.strip(), 0
+    while position < len(text):
+        match = compiled.match(text, position)
+        if not match:
+            raise ValueError("not a tool call")
+        position = match.end()
+        yield match.groupdict()
+
+
+def read_json(block: str, schemas: Schemas) -> _Calls:
+    """An object with a name and arguments, or a list of them."""
+    value = from_json(block)
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, dict):
+            raise ValueError("not a tool call")
+        yield item.get("name", ""), item.get("arguments", item.get("parameters", {}))
+
+
+def named_json(call: str) -> Callable[[str, Schemas], _Calls]:
+    """A name, then the arguments as JSON."""
+
+    def read(block: str, schemas: Schemas) -> _Calls:
+        for match in _each(call, block):
+            yield match["name"], match["body"]
+
+    return read
+
+
+def tagged(call: str, parameter: str) -> Callable[[str, Schemas], _Calls]:
+    """A name, then each argument as bare text between tags."""
+
+    def read(block: str, schemas: Schemas) -> _Calls:
+        for match in _each(call, block):
+            properties = schemas.get(match["name"], {}).get("properties")
+            declared = properties if isinstance(properties, dict) else {}
+            arguments = {
+                tags["key"]: _typed(tags["value"], tags.get("string"), declared.get(tags["key"]))
+                for tags in _each(parameter, match["body"])
+            }
+            yield match["name"], arguments
+
+    return read
+
+
+def _typed(text: str, marked_string: str | None, schema: Any) -> Any:
+    """Bare text does not say whether `12` is a number or a string; the tool's schema does."""
+    types = {"string"} if marked_string == "true" else set() if marked_string else _types(schema)
+    try:
+        word = text.strip()
+        value = _PYTHON_WORDS[word] if word in _PYTHON_WORDS else from_json(word, allow_inf_nan=False)
+    except ValueError:
+        return text
+    if "string" in types and (isinstance(value, str) or not types & _types_of(value)):
+        return text
+    return value
+
+
+def _types(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+
+    def listed(key: str) -> list[Any]:
+        value = schema.get(key, [])
+        return value if isinstance(value, list) else [value]
+
+    return {name for name in listed("type") if isinstance(name, str)}.union(
+        *map(_types, listed("anyOf") + listed("oneOf")), *map(_types_of, listed("enum"))
+    )
+
+
+def _types_of(value: Any) -> set[str]:
+    names: dict[type, set[str]] = {
+        str: {"string"},
+        bool: {"boolean"},
+        int: {"integer", "number"},
+        float: {"number"},
+        list: {"array"},
+        dict: {"object"},
+    }
+    return names.get(type(value), {"null"})

@@ -1,0 +1,35 @@
+from contextlib import ExitStack
+
+import httpx
+import openai
+import pytest
+
+from tests.support.fake_engine import serving, write_model
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a server, with `client` (OpenAI's) and `http` attached."""
+    with ExitStack() as stack:
+
+        def start(folder=None, **settings):
+            served = stack.enter_context(serving(folder or write_model(tmp_path / "model"), **settings))
+            # Loading the certificates is most of the cost of making a client, and there is no TLS here.
+            options = {"verify": False, "trust_env": False, "timeout": None}
+            served.http = stack.enter_context(httpx.Client(base_url=served.url, **options))
+            served.client = stack.enter_context(
+                openai.OpenAI(
+                    base_url=f"{served.url}/v1",
+                    api_key=settings.get("api_key") or "none",
+                    max_retries=0,
+                    http_client=openai.DefaultHttpxClient(**options),
+                )
+            )
+            return served
+
+        yield start
+
+
+@pytest.fixture
+def served(serve):
+    return serve(context=1024, concurrency=2, chunk_size=32, prefix_cache_tokens=1024)
