@@ -167,7 +167,8 @@ def _count_parameters(config: Settings, is_moe: list[bool], attention: list[int]
     embeddings = hidden * config.size("vocab_size")
 
     prediction_layer = routed + shared + router + norms + attention[-1] + hidden * (2 * hidden + 3)
-    own_tables = 2 * embeddings if config.count("first_k_dense_replace") else 0
+    # DeepSeek's and GLM-4's prediction layers have their own copy of the embeddings and the head.
+    own_tables = 2 * embeddings if config.text("model_type").startswith(("deepseek_v3", "glm4")) else 0
     return Parameters(
         routed_experts=moe_layers * routed,
         shared_experts=moe_layers * shared,

@@ -141,6 +141,7 @@ class Source:
     identity: str = ""  # changes when the weights do: the commit, or a digest of local sizes and times
     support_files: tuple[ModelFile, ...] = ()  # config, tokenizer, chat template, model code
     shards: tuple[ModelFile, ...] = ()  # the safetensors files
+    revision: str = "main"  # as it was asked for
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def clear_leftovers(folder: Path) -> None:
 
 
 def recheck(conversion: Conversion, names: Iterable[str], progress: Progress) -> tuple[Conversion, list[str]]:
-    """Read finished parts in full. Returns the conversion with the damaged ones unfinished, and their names."""
+    """Read finished parts in full. Damaged ones come back unfinished, and by name."""
     parts, damaged = dict(conversion.parts), []
     names = [name for name in names if parts[name].crc32]
     if not names:

@@ -50,4 +50,8 @@ def conversion_name(source: Source, recipe: Recipe) -> str:
     """The conversion's folder in a store: readable, with a digest of all that it depends on."""
     key = json.dumps([source.identity or source.name, asdict(recipe)], sort_keys=True)
     label = f"{Path(source.name).name[:80]}-{recipe.method[:20]}"
-    return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label).strip('-.')}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
+    return (
+        re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-.")
+        + "-"
+        + hashlib.sha256(key.encode()).hexdigest()[:10]
+    )

@@ -1,0 +1,139 @@
+"""What a GGUF model is, from the headers of its splits."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ktctl.findings import KtctlError
+from ktctl.model.census import first_role
+from ktctl.model.config import MAX_LAYERS, facts_from_config
+from ktctl.model.facts import Format, GgufContents, ModelFacts, Parameters, Precision, Source
+from ktctl.model.gguf_config import config_from_gguf
+from ktctl.model.gguf_header import GgufHeader, parse_gguf_header
+from ktctl.model.layout import all_splits
+from ktctl.model.reading import opened
+from ktctl.model.rules import MISSING_FILE
+
+_TYPE_IN_NAME = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}){1,3}|BF16|F16|F32|MXFP4(?:_MOE)?|NVFP4)(?![A-Z0-9])"
+)
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.(.*)", re.DOTALL)
+_LAYER_ROLES = (
+    ("routed_experts", re.compile(r"_exps\.|^ffn_(gate|up|down)\.\d")),
+    ("shared_experts", re.compile(r"_shexp\.")),
+    ("unserved", re.compile(r"^nextn\.")),
+    ("attention", re.compile(r"^(attn_(?!norm)|ssm_|indexer|shortconv)")),
+)
+
+
+@dataclass(frozen=True)
+class GgufSummary:
+    """All that is needed of the headers, small enough to keep for a remote file."""
+
+    config: Mapping[str, Any]
+    parameters: Parameters
+    contents: GgufContents
+    bytes: int
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "GgufSummary":
+        contents = {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in record["contents"].items()
+        }
+        return cls(
+            record["config"], Parameters(**record["parameters"]), GgufContents(**contents), record["bytes"]
+        )
+
+    def facts(self, source: Source) -> ModelFacts:
+        facts, contents = facts_from_config(self.config, source), self.contents
+
+        def precision(stored: Sequence[int], parameters: int) -> Precision:
+            return Precision(Format.GGUF, 8 * sum(stored) / max(1, parameters), label=contents.type)
+
+        return replace(
+            facts,
+            parameters=self.parameters,
+            expert_precision=precision(contents.expert_bytes, self.parameters.routed_experts),
+            dense_precision=precision(contents.dense_bytes, self.parameters.dense_layers),
+            checkpoint_bytes=self.bytes,
+            config={},
+        )
+
+
+def type_in_name(name: str) -> str | None:
+    """The name is preferred to the header, where a mix such as UD-Q2_K_XL passes for plain Q2_K."""
+    return next(reversed(_TYPE_IN_NAME.findall(name.upper())), None)
+
+
+def read_gguf(path: Path) -> GgufContents:
+    """`path` may be any one of a model's splits. All must be there, and whole."""
+    return read_summary(path).contents
+
+
+def read_summary(path: Path) -> GgufSummary:
+    headers = []
+    for name in all_splits(path.name):
+        with opened(path.with_name(name)) as (read, size):
+            headers.append(parse_gguf_header(read, str(path.with_name(name)), size))
+    return summarize(headers, str(path))
+
+
+def summarize(splits: Sequence[GgufHeader], name: str) -> GgufSummary:
+    header = GgufHeader(splits[0].metadata, {key: t for split in splits for key, t in split.tensors.items()})
+    expected = header.metadata.get("split.tensors.count", len(header.tensors))
+    if expected != len(header.tensors):
+        message = (
+            f"{name} is split, and only {len(header.tensors)} of its {expected!r:.20} tensors were found."
+        )
+        raise KtctlError(
+            MISSING_FILE.finding(message, fix="Keep all splits together, under their own names.")
+        )
+    config = config_from_gguf(header, name)
+    num_layers = min(config["num_hidden_layers"], MAX_LAYERS)
+    elements, outer_bytes, expert_types = Counter[str](), Counter[str](), Counter[str]()
+    expert_bytes, dense_bytes = [0] * num_layers, [0] * num_layers
+    for tensor_name, tensor in header.tensors.items():
+        layer, role = _place(tensor_name, num_layers)
+        elements[role] += math.prod(tensor.shape)
+        if layer is None:
+            outer_bytes[role] += tensor.nbytes
+        elif role == "routed_experts":
+            expert_bytes[layer] += tensor.nbytes
+            if tensor_name.endswith(".weight"):
+                expert_types[tensor.type] += tensor.nbytes
+        else:
+            dense_bytes[layer] += tensor.nbytes
+    types = tuple(kind for kind, _ in expert_types.most_common())
+    contents = GgufContents(
+        architecture=str(header.metadata.get("general.architecture")),
+        type=type_in_name(Path(name).name) or _file_type(header) or next(iter(types), "unknown"),
+        expert_bytes=tuple(expert_bytes),
+        dense_bytes=tuple(dense_bytes),
+        embedding_bytes=outer_bytes["embeddings"],
+        head_bytes=outer_bytes["head"],
+        expert_types=types,
+        latent_cache=any(key.endswith(".attn_k_b.weight") for key in header.tensors),
+    )
+    parameters = Parameters(**{role.name: elements[role.name] for role in fields(Parameters)})
+    return GgufSummary(config, parameters, contents, sum(tensor.nbytes for tensor in header.tensors.values()))
+
+
+def _place(name: str, num_layers: int) -> tuple[int | None, str]:
+    """A tensor's served layer, if it has one, and its role."""
+    if not (block := _BLOCK.fullmatch(name)):
+        return None, {"token_embd.weight": "embeddings", "output.weight": "head"}.get(name, "other_dense")
+    role = first_role(_LAYER_ROLES, block[2], "other_dense")
+    return (None, "unserved") if role == "unserved" or int(block[1]) >= num_layers else (int(block[1]), role)
+
+
+def _file_type(header: GgufHeader) -> str | None:
+    from gguf.constants import LlamaFileType
+
+    stated = header.metadata.get("general.file_type")
+    names = (kind.name.partition("_")[2] for kind in LlamaFileType if kind == stated)
+    return next(names, None)

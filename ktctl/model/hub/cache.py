@@ -1,0 +1,62 @@
+"""Places in the user's Hugging Face cache, which every tool shares, and our own notes about a repository."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from huggingface_hub import constants
+
+from ktctl import paths
+from ktctl.files import read_record, write_record
+from ktctl.findings import KtctlError
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+SHA256 = re.compile(r"[0-9a-f]{64}")
+REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+_PREFIX = "models--"
+_NOTE_VERSION = 1
+
+
+def repo_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute() / (_PREFIX + repo.replace("/", "--"))
+
+
+def snapshot_folder(repo: str, commit: str) -> Path:
+    return repo_folder(repo) / "snapshots" / commit
+
+
+def cached_commit(repo: str, revision: str) -> str | None:
+    """What `revision` was when any tool last downloaded it."""
+    if not COMMIT.fullmatch(revision):
+        with suppress(OSError, ValueError):
+            revision = (repo_folder(repo) / "refs" / revision).read_text().strip()
+    return revision if COMMIT.fullmatch(revision) and snapshot_folder(repo, revision).is_dir() else None
+
+
+def cached_models() -> list[str]:
+    """The Hub ids of which some weights are on disk, dense models included."""
+    return sorted(
+        folder.name.removeprefix(_PREFIX).replace("--", "/")
+        for folder in Path(constants.HF_HUB_CACHE).glob(_PREFIX + "*")
+        if any(path.suffix in (".safetensors", ".gguf") for path in folder.glob("snapshots/*/**/*"))
+    )
+
+
+def read_note(repo: str, name: str) -> dict[str, Any] | None:
+    """Notes only save a look-up, so one that cannot be read or written is no error."""
+    with suppress(OSError, KtctlError):
+        return read_record(_note_path(repo, name), _NOTE_VERSION)
+    return None
+
+
+def write_note(repo: str, name: str, fields: Mapping[str, Any]) -> None:
+    with suppress(OSError):
+        write_record(_note_path(repo, name), _NOTE_VERSION, fields)
+
+
+def _note_path(repo: str, name: str) -> Path:
+    return paths.cache_dir() / "hub" / repo_folder(repo).name / f"{quote(name, safe='')}.json"

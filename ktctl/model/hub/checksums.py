@@ -1,0 +1,66 @@
+"""Whether a file in the cache is what the hub published. Each is read once, and again if it changes."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ktctl import paths
+from ktctl.model.facts import ModelFile
+from ktctl.model.hub import cache
+from ktctl.progress import Stage
+from ktctl.units import MIB
+
+
+def published_sha256(path: Path) -> str | None:
+    """The cache links a large file to a blob that is named by it."""
+    name = path.readlink().name if path.is_symlink() else ""
+    return name if cache.SHA256.fullmatch(name) else None
+
+
+def matches(path: Path, sha256: str, stage: Stage, *, reread: bool = False) -> bool:
+    if not reread and is_remembered(path, sha256):
+        return True
+    with path.open("rb") as file:
+        intact = digest_of(file, stage).hexdigest() == sha256
+    if intact:
+        remember(path, sha256)
+    else:
+        _mark(path, sha256).unlink(missing_ok=True)
+    return intact
+
+
+def digest_of(file: BinaryIO, stage: Stage) -> "hashlib._Hash":
+    """Of the whole file, which is left at its end."""
+    digest = hashlib.sha256()
+    file.seek(0)
+    while chunk := file.read(MIB):
+        digest.update(chunk)
+        stage.advance(len(chunk))
+    return digest
+
+
+def is_remembered(path: Path, sha256: str) -> bool:
+    return _mark(path, sha256).exists()
+
+
+def remember(path: Path, sha256: str) -> None:
+    with suppress(OSError):
+        _mark(path, sha256).parent.mkdir(parents=True, exist_ok=True)
+        _mark(path, sha256).touch()
+
+
+def _mark(path: Path, sha256: str) -> Path:
+    status = path.stat()
+    return paths.cache_dir() / "checked" / f"{sha256}-{status.st_size}-{status.st_mtime_ns}"
+
+
+def partial_path(repo: str, blob: str) -> Path:
+    return cache.repo_folder(repo) / "blobs" / f"{blob}.ktctl.incomplete"
+
+
+def partial_bytes(repo: str, file: ModelFile) -> int:
+    """What an interrupted download left of it."""
+    with suppress(FileNotFoundError):
+        return partial_path(repo, file.sha256).stat().st_size if file.sha256 else 0
+    return 0

@@ -1,0 +1,124 @@
+"""Getting a model's files onto the disk, whole."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from ktctl.files import write_text
+from ktctl.findings import KtctlError
+from ktctl.model import GgufVariant, ModelFacts, Source
+from ktctl.model.facts import ModelFile, missing_bytes
+from ktctl.model.hub import cache, checksums
+from ktctl.model.inspect import check_files
+from ktctl.model.reading import damaged
+from ktctl.model.rules import HUB_OFFLINE, MISSING_FILE
+from ktctl.model.threads import map_in_threads
+from ktctl.progress import Progress
+from ktctl.units import format_bytes
+from ktctl.weights.disk import explaining_writes, require_space
+from ktctl.weights.rules import DOWNLOAD_DECLINED
+
+CONFIRM_ABOVE = 10**10
+_THREADS = 8
+
+
+def download(facts: ModelFacts, progress: Progress, *, weights: bool = True) -> Path:
+    """The model's folder, with its config and tokenizer and, if `weights`, its safetensors."""
+    source = facts.source
+    if weights and source.repo and not source.shards:
+        if constants.HF_HUB_OFFLINE:
+            raise KtctlError(HUB_OFFLINE.finding(f"The weights of {source.name} are not in the cache."))
+        raise KtctlError(MISSING_FILE.finding(f"No safetensors files of {source.name} could be found."))
+    folder = _fetch(
+        source, source.support_files, source.shards if weights else (), facts.checkpoint_bytes, progress
+    )
+    return _checked(folder) if weights else folder
+
+
+def download_gguf(facts: ModelFacts, variant: GgufVariant, progress: Progress) -> Path:
+    """The variant's file, or its first split."""
+    return _checked(_fetch(facts.source, (), variant.files, variant.bytes, progress) / variant.files[0].name)
+
+
+def find_damaged(paths: Sequence[Path], progress: Progress, *, reread: bool = False) -> list[Path]:
+    """Those files in the hub's cache that are not what the hub published."""
+    published = {path: sha256 for path in paths if (sha256 := checksums.published_sha256(path))}
+    unread = [path for path in published if reread or not checksums.is_remembered(path, published[path])]
+    if not unread:
+        return []
+    with progress.stage("Checking the download", total=sum(path.stat().st_size for path in unread)) as stage:
+        intact = map_in_threads(
+            lambda path: checksums.matches(path, published[path], stage, reread=True), unread, _THREADS
+        )
+        stage.detail(f"{sum(intact)} of {len(intact)} files intact")
+    return [path for path, whole in zip(unread, intact, strict=True) if not whole]
+
+
+def _checked(path: Path) -> Path:
+    if findings := check_files(path):
+        raise KtctlError(*findings)
+    return path
+
+
+def _fetch(
+    source: Source,
+    support: Sequence[ModelFile],
+    weights: Sequence[ModelFile],
+    weight_bytes: int,
+    progress: Progress,
+) -> Path:
+    folder, repo, commit = source.folder, source.repo, source.commit
+    if folder is None:
+        raise KtctlError(MISSING_FILE.finding(f"{source.name} was described without its files."))
+    if repo is None or commit is None:
+        return folder
+    on_disk = [folder / file.name for file in weights if (folder / file.name).is_file()]
+    broken = find_damaged(on_disk, progress)
+    if broken and constants.HF_HUB_OFFLINE:
+        raise damaged(broken[0], "does not have the SHA-256 that the hub published")
+    for path in broken:
+        progress.note(f"{path.name} is damaged, and will be downloaded again.")
+    whole = set(on_disk) - set(broken)
+    weights = tuple(replace(file, present=folder / file.name in whole) for file in weights)
+    small = [file for file in support if not (folder / file.name).is_file()]
+    wanted = [*small, *(file for file in weights if not file.present)]
+    if wanted:
+        total = sum(file.size or 0 for file in small) + (
+            missing_bytes(weights, weight_bytes) if weights else 0
+        )
+        with explaining_writes(cache.repo_folder(repo)):
+            _transfer(repo, commit, wanted, total, progress)
+            _name_revision(repo, source.revision, commit)
+    return folder
+
+
+def _transfer(repo: str, commit: str, files: Sequence[ModelFile], total: int, progress: Progress) -> None:
+    from ktctl.model.hub.transfer import Transfer
+
+    if constants.HF_HUB_OFFLINE:
+        message = f"{len(files)} files of {repo} are not in the cache, and offline mode is on."
+        raise KtctlError(HUB_OFFLINE.finding(message, evidence=[file.name for file in files[:5]]))
+    done = sum(checksums.partial_bytes(repo, file) for file in files)
+    require_space({cache.repo_folder(repo): total - done})
+    question = f"Download {format_bytes(total - done)} of {repo} into {constants.HF_HUB_CACHE}?"
+    if total - done > CONFIRM_ABOVE and not progress.confirm(question):
+        raise KtctlError(DOWNLOAD_DECLINED.finding(f"{repo} was not downloaded."))
+    cancel = threading.Event()
+    with progress.stage(f"Downloading {repo}", total=total or None, done=done) as stage:
+        try:
+            map_in_threads(lambda file: Transfer(repo, commit, file, stage, cancel).run(), files, _THREADS)
+        finally:
+            cancel.set()
+        size = sum((cache.snapshot_folder(repo, commit) / file.name).stat().st_size for file in files)
+        stage.detail(format_bytes(size))
+
+
+def _name_revision(repo: str, revision: str, commit: str) -> None:
+    """So that other tools find the download by its branch, offline too."""
+    if not commit.startswith(revision):
+        with suppress(OSError):
+            write_text(cache.repo_folder(repo) / "refs" / revision, commit)
