@@ -10,6 +10,7 @@ from ktctl.backends.inventory import ExistingWeights, Inventory, Runtime
 from ktctl.backends.ledger import Ledger
 from ktctl.backends.placement import Choices, Method, Placement
 from ktctl.backends.share import Share, assign_threads
+from ktctl.backends.speed import FITTED, SpeedConstants
 from ktctl.engine.config import Pool
 from ktctl.findings import Finding
 from ktctl.machine import Machine
@@ -62,6 +63,7 @@ class Backend(ABC):
     api: ClassVar[Api]
     # Flags that `extra_args` may not hold, in every spelling, each with the profile key to use instead.
     planned_flags: ClassVar[Mapping[str, str]]
+    abbreviates_flags: ClassVar[bool] = False  # whether its parser takes the start of a flag for the whole
     # Inherited variables that would change its behaviour, as shell patterns.
     dropped_variables: ClassVar[Sequence[str]]
 
@@ -96,6 +98,14 @@ class Backend(ABC):
     @abstractmethod
     def ledger(self, case: Case, placement: Placement) -> Ledger:
         """Also for a placement that `check` refuses, since a refusal shows its nearest attempt."""
+
+    def speed_constants(self, case: Case, placement: Placement) -> SpeedConstants:
+        return FITTED[self.name]
+
+    def dense_bytes(self, case: Case, placement: Placement, method: Method) -> float:
+        """The weights that every token reads."""
+        parameters = case.model.parameters
+        return method.dense_bytes * (parameters.dense_layers + parameters.embeddings)
 
     def reasons(self, case: Case, placement: Placement) -> Mapping[str, str]:
         """Sentences by placement key, where it knows better than the planner why `auto` came out so."""

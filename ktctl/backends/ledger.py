@@ -27,7 +27,10 @@ def total(items: Iterable[Item | DiskItem]) -> int:
 
 @dataclass(frozen=True)
 class Ledger:
-    """Peaks, with what is allocated late or held twice. No size may fall as a placement value rises."""
+    """Peaks, with what is allocated late or held twice.
+
+    The search relies on this: smaller chunks never take more, and experts moved to a GPU never add RAM.
+    """
 
     ram: Sequence[Item]
     vram: Mapping[int, Sequence[Item]] = field(default_factory=dict)  # by GPU index, for the GPUs in use

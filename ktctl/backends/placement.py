@@ -51,6 +51,7 @@ class Method:
     error: float
     arithmetic: Literal["int8", "float"]  # what the CPU kernels multiply in
     note: str = ""  # a sentence on what it costs or needs
+    amx: bool = False  # whether they use AMX tiles where the CPU has them
 
 
 @dataclass(frozen=True)

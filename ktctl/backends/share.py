@@ -129,6 +129,11 @@ def share_of(machine: Machine, resources: Resources, inventory: Inventory) -> Sh
     )
 
 
+def nominal_ram(usable: int) -> int:
+    """The RAM to install so that a deployment gains this much."""
+    return math.ceil(usable / (1 - _SYSTEM_RAM_SHARE))
+
+
 def _less_system(size: int) -> int:
     return size - min(int(size * _SYSTEM_RAM_SHARE), _SYSTEM_RAM_LIMIT)
 

@@ -1,28 +1,19 @@
 """The planner's answer."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ktctl.backends import get_backend
 from ktctl.backends.interface import Case, Launch
 from ktctl.backends.inventory import Holding, Lock, Runtime
-from ktctl.backends.ledger import Ledger
+from ktctl.backends.ledger import Item, Ledger, total
 from ktctl.backends.placement import Placement
 from ktctl.engine.config import Pool
 from ktctl.findings import Finding, has_errors
-
-
-@dataclass(frozen=True)
-class Speed:
-    """For one request."""
-
-    decode_tok_s: float
-    decode_range: tuple[float, float]
-    prefill_tok_s: float
-    prefill_range: tuple[float, float]
-    prefill_tokens: int  # the prompt that `prefill_tok_s` is for
-    first_token_s: float  # the wait after a prompt that fills the context
+from ktctl.planner.attempt import Attempt
+from ktctl.planner.remedies import Remedy
+from ktctl.planner.secrets import without_secrets
+from ktctl.planner.speed import Speed, Timing
 
 
 @dataclass(frozen=True)
@@ -37,23 +28,50 @@ class RunnerUp:
 class Plan:
     """A refused plan holds the nearest attempt."""
 
-    backend: str
-    case: Case
-    placement: Placement
-    pools: Sequence[Pool]
+    attempt: Attempt
     reasons: Mapping[str, str]  # by placement key, and for `backend` and `context`
-    ledger: Ledger
-    speed: Speed
     findings: Sequence[Finding]
     runner_up: RunnerUp | None = None
+    remedies: Sequence[Remedy] = ()
+    installed_runtime: Runtime | None = None
 
     @property
     def ok(self) -> bool:
         return not has_errors(self.findings)
 
     @property
+    def backend(self) -> str:
+        return self.attempt.problem.backend.name
+
+    @property
+    def case(self) -> Case:
+        case = self.attempt.problem.case
+        return replace(case, runtime=self.installed_runtime) if self.installed_runtime else case
+
+    @property
+    def placement(self) -> Placement:
+        return self.attempt.placement
+
+    @property
+    def pools(self) -> Sequence[Pool]:
+        return self.attempt.problem.workers(self.placement)[0]
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.attempt.ledger
+
+    @property
+    def timing(self) -> Timing:
+        """Predictions for any prompt length."""
+        return self.attempt.timing
+
+    @property
+    def speed(self) -> Speed:
+        return self.timing.speed()
+
+    @property
     def launch(self) -> Launch:
-        launch = get_backend(self.backend).launch(self.case, self.placement)
+        launch = self.attempt.problem.backend.launch(self.case, self.placement)
         return replace(launch, env={**launch.env, **self.case.profile.env})
 
     @property
@@ -71,13 +89,14 @@ class Plan:
 
     def with_runtime(self, runtime: Runtime) -> "Plan":
         """The same plan, once `Backend.install_runtime` has said what it runs on."""
-        return replace(self, case=replace(self.case, runtime=runtime))
+        return replace(self, installed_runtime=runtime)
 
     def to_json(self) -> dict[str, Any]:
-        model, launch = self.case.model, self.launch
+        model, launch = self.case.model, without_secrets(self.launch)
         return {
             "ok": self.ok,
             "backend": self.backend,
+            "backend_version": self.case.runtime.version,
             "context": self.placement.context,
             "placement": self.placement.settings(),
             "reasons": dict(self.reasons),
@@ -86,7 +105,40 @@ class Plan:
                 "active_parameters": model.active_parameters,
                 "kv_bytes_per_token": model.kv_bytes_per_token,
             },
+            "memory": self._memory_json(),
+            "speed": _rounded(asdict(self.speed)),
+            "runner_up": self.runner_up and _rounded(asdict(self.runner_up)),
+            "remedies": [remedy.to_json() for remedy in self.remedies],
             "command": list(launch.command),
             "env": dict(launch.env),
             "findings": [finding.to_json() for finding in self.findings],
         }
+
+    def _memory_json(self) -> dict[str, Any]:
+        ledger = self.ledger
+        by_gpu = [ledger.vram.get(gpu.index, ()) for gpu in self.case.machine.gpus]
+        return {
+            "ram_bytes": ledger.ram_bytes,
+            "vram_bytes": [total(items) for items in by_gpu],
+            "disk_bytes": ledger.disk_bytes,
+            "ram_items": _items_json(ledger.ram),
+            "vram_items": [_items_json(items) for items in by_gpu],
+            "disk_items": [
+                {"name": item.name, "bytes": item.size, "present_bytes": item.present} for item in ledger.disk
+            ],
+            "nodes": [{"id": node, "bytes": size} for node, size in sorted(ledger.node_bytes.items())],
+            "conversion_ram_bytes": total(ledger.conversion_ram),
+        }
+
+
+def _items_json(items: Iterable[Item]) -> list[dict[str, Any]]:
+    return [{"name": item.name, "bytes": item.size} for item in items]
+
+
+def _rounded(value: Any) -> Any:
+    """To four figures, which is already more than a prediction has."""
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return [_rounded(each) for each in value]
+    return float(f"{value:.4g}") if isinstance(value, float) else value

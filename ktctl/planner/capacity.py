@@ -1,0 +1,103 @@
+"""A ledger against what the deployment may use."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ktctl.backends.interface import Case
+from ktctl.backends.inventory import Filesystem
+from ktctl.backends.ledger import DiskItem, Item, Ledger, total
+from ktctl.backends.share import nominal_ram
+from ktctl.findings import Finding, Rule
+from ktctl.planner import rules
+from ktctl.units import GIB, format_bytes
+from ktctl.weights.rules import NOT_ENOUGH_DISK
+
+_ITEMS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a plan asks of one memory or disk."""
+
+    rule: Rule
+    place: str
+    needed: int
+    available: int
+    items: Sequence[Item]
+
+    @property
+    def shortfall(self) -> int:
+        return max(0, self.needed - self.available)
+
+    def finding(self) -> Finding:
+        is_ram = self.rule in (rules.RAM_SHORT, rules.NODE_SHORT, rules.CONVERSION_RAM_SHORT)
+        more = nominal_ram(self.shortfall) if is_ram else self.shortfall
+        largest = sorted(self.items, key=lambda item: -item.size)[:_ITEMS_SHOWN]
+        return self.rule.finding(
+            f"It needs {_rounded_up(more)} more {self.place}: "
+            f"{format_bytes(self.needed)}, where {format_bytes(self.available)} can be had.",
+            evidence=[f"{item.name}: {format_bytes(item.size)}" for item in largest],
+        )
+
+
+def demands(case: Case, ledger: Ledger) -> Iterator[Demand]:
+    share = case.share
+    yield Demand(rules.RAM_SHORT, "RAM", ledger.ram_bytes, share.ram_bytes, ledger.ram)
+    if len(case.machine.nodes) > 1:
+        bound = ledger.node_bytes
+        for node in share.nodes:
+            if node.id in bound:
+                place = f"RAM on node {node.id}"
+                yield Demand(rules.NODE_SHORT, place, bound[node.id], node.memory_bytes, ())
+    for gpu in share.gpus:
+        if items := ledger.vram.get(gpu.gpu.index):
+            place = f"VRAM on GPU {gpu.gpu.index} ({gpu.gpu.name})"
+            yield Demand(rules.VRAM_SHORT, place, total(items), gpu.memory_bytes, items)
+    converting = ledger.conversion_ram
+    yield Demand(rules.CONVERSION_RAM_SHORT, "RAM to convert", total(converting), share.ram_bytes, converting)
+    yield from disk_demands(case, ledger.disk)
+
+
+def disk_demands(case: Case, items: Iterable[DiskItem]) -> list[Demand]:
+    """What is still to be written, by filesystem."""
+    by_device: dict[int, tuple[Filesystem, list[Item]]] = {}
+    for item in items:
+        filesystem = case.inventory.filesystems.get(item.place) or _described_disk(case)
+        if filesystem and item.size > item.present:
+            _, missing = by_device.setdefault(filesystem.device, (filesystem, []))
+            missing.append(Item(item.name, item.size - item.present))
+    return [
+        Demand(NOT_ENOUGH_DISK, f"disk at {filesystem.path}", total(missing), filesystem.free_bytes, missing)
+        for filesystem, missing in by_device.values()
+    ]
+
+
+def vram_headroom(case: Case, ledger: Ledger) -> list[int]:
+    """What is left on each GPU in use; negative where it overflows."""
+    return [
+        gpu.memory_bytes - total(items)
+        for gpu in case.share.gpus
+        if (items := ledger.vram.get(gpu.gpu.index))
+    ]
+
+
+def shortage_findings(short: Sequence[Demand]) -> list[Finding]:
+    """The worst of each kind, without those that only follow from too little RAM in all."""
+    worst: dict[Rule, Demand] = {}
+    for demand in sorted(short, key=lambda demand: demand.shortfall):
+        worst[demand.rule] = demand
+    if ram := worst.get(rules.RAM_SHORT):
+        worst.pop(rules.CONVERSION_RAM_SHORT, None)
+        if sum(demand.shortfall for demand in short if demand.rule is rules.NODE_SHORT) <= ram.shortfall:
+            worst.pop(rules.NODE_SHORT, None)
+    return [demand.finding() for demand in short if worst.get(demand.rule) is demand]
+
+
+def _described_disk(case: Case) -> Filesystem | None:
+    disk = case.machine.disk
+    return disk and Filesystem(-1, Path(disk.path or "/"), disk.free_bytes)
+
+
+def _rounded_up(size: int) -> str:
+    return f"{-(-size // GIB)} GiB" if size > GIB else format_bytes(size)

@@ -1,0 +1,124 @@
+"""The general rules, applied."""
+
+import ipaddress
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from ktctl.backends.interface import Backend, Case
+from ktctl.backends.placement import Placement
+from ktctl.findings import Finding, Severity
+from ktctl.planner import rules
+
+
+def check_profile(case: Case) -> Iterator[Finding]:
+    """What no backend or placement can cure."""
+    profile, limit = case.profile, case.model.max_context
+    yield from _check_resources(case)
+    if profile.context and profile.context > limit:
+        message = f"context {profile.context} is beyond the model's limit of {limit}."
+        yield rules.CONTEXT_TOO_LONG.finding(message, changes={"context": limit})
+    server = profile.server
+    if not (server.api_key_env or is_loopback(server.host)):
+        message = f"Anyone who can reach {server.host} could use the server, as it has no API key."
+        yield rules.NEEDS_API_KEY.finding(message)
+    ports = {other.port: other.name for other in case.inventory.others}
+    if server.port in ports:
+        free = next((port for port in range(server.port, 65536) if port not in ports), None)
+        message = f"The deployment {ports[server.port]} listens on port {server.port}."
+        yield rules.PORT_CLAIMED.finding(message, changes={"server.port": free})
+    if case.share.crowded:
+        names = ", ".join(other.name for other in case.inventory.others)
+        yield rules.CORES_TAKEN.finding(f"Every core is already in use by {names}, and will be shared.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _check_resources(case: Case) -> Iterator[Finding]:
+    resources, machine = case.profile.resources, case.machine
+    for key, named, present in (
+        ("numa_nodes", resources.numa_nodes, [node.id for node in machine.nodes]),
+        ("gpus", resources.gpus, [gpu.index for gpu in machine.gpus]),
+    ):
+        if missing := [number for number in named or () if number not in present]:
+            message = f"resources.{key} names {missing}, but the machine has {present or 'none'}."
+            yield rules.NO_SUCH_RESOURCE.finding(message, changes={f"resources.{key}": None})
+            return
+    if resources.numa_nodes is not None and not any(
+        node.id in resources.numa_nodes for node in machine.cpu_nodes
+    ):
+        message = "resources.numa_nodes names no node that has CPUs."
+        yield rules.NO_SUCH_RESOURCE.finding(message, changes={"resources.numa_nodes": None})
+
+
+def check_set_up(backend: Backend, case: Case) -> Iterator[Finding]:
+    """What depends on the backend, but not on the placement."""
+    yield from case.runtime.findings
+    if case.existing:
+        yield from case.existing.findings
+    for argument in case.profile.extra_args:
+        if flag := _planned_flag(backend, argument):
+            key = backend.planned_flags[flag]
+            yield rules.FLAG_COLLISION.finding(
+                f"extra_args holds {flag}, which ktctl sets itself.",
+                fix=f"Remove it from extra_args, and use {key}." if key else "Remove it from extra_args.",
+            )
+
+
+def _planned_flag(backend: Backend, argument: str) -> str | None:
+    """Parsers also take `--flag=value`, underscores and, as argparse does, the start of a long flag."""
+    name = argument.partition("=")[0]
+    if not name.startswith("--"):
+        return name if name in backend.planned_flags else None
+    name = name.replace("_", "-")
+    if name in backend.planned_flags:
+        return name
+    if backend.abbreviates_flags and len(name) > len("--"):
+        return next((flag for flag in backend.planned_flags if flag.startswith(name)), None)
+    return None
+
+
+def check_placement(case: Case, placement: Placement) -> Iterator[Finding]:
+    """Counts against what the model and the machine have."""
+    model, share = case.model, case.share
+    if placement.gpu_experts > model.num_experts:
+        message = f"gpu_experts is {placement.gpu_experts}, but a layer has {model.num_experts} experts."
+        yield rules.PIN_TOO_HIGH.finding(message)
+    if placement.gpu_expert_layers and placement.gpu_expert_layers > (layers := len(model.moe_layers)):
+        message = f"gpu_expert_layers is {placement.gpu_expert_layers}, but {layers} layers have experts."
+        yield rules.PIN_TOO_HIGH.finding(message)
+    if placement.tensor_parallel > max(1, len(share.gpus)):
+        message = f"tensor_parallel is {placement.tensor_parallel}; GPUs to use: {len(share.gpus)}."
+        yield rules.TOO_FEW_GPUS.finding(message)
+    if placement.threads < placement.threadpools:
+        message = f"{placement.threadpools} pools cannot share {placement.threads} threads."
+        yield rules.TOO_FEW_THREADS.finding(message)
+    cpus = min(share.logical_cpus, case.machine.cpu.quota or share.logical_cpus)
+    if placement.threads > max(1, cpus):
+        yield rules.TOO_MANY_THREADS.finding(f"{placement.threads} threads would share {cpus:g} CPUs.")
+    if placement.threadpools > len(share.nodes):
+        message = f"threadpools is {placement.threadpools}; NUMA nodes to use: {len(share.nodes)}."
+        yield rules.TOO_MANY_POOLS.finding(message)
+
+
+def check_existing(case: Case, placement: Placement) -> Iterator[Finding]:
+    for key in ("method", "threadpools"):
+        made_for, planned = getattr(case.existing, key, None), getattr(placement, key)
+        if made_for and str(made_for).lower() != str(planned).lower():
+            message = f"The weights at weights.path were made for {key} {made_for}, not {planned}."
+            yield rules.WEIGHTS_UNUSABLE.finding(message, changes={f"placement.{key}": None})
+
+
+def in_order(findings: Iterable[Finding], allowed: Collection[str]) -> list[Finding]:
+    """Errors first, with those that the profile allows turned into warnings."""
+    overruled = (
+        replace(finding, severity=Severity.WARNING)
+        if finding.severity is Severity.ERROR and finding.id in allowed
+        else finding
+        for finding in findings
+    )
+    return sorted(overruled, key=lambda finding: list(Severity).index(finding.severity))

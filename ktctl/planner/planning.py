@@ -1,0 +1,108 @@
+"""`make_plan`: a pure function of profile, machine, model and inventory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ktctl.backends.inventory import Inventory
+from ktctl.findings import Finding, Severity
+from ktctl.machine import Machine
+from ktctl.model import ModelFacts
+from ktctl.planner import goals, reasons, rules
+from ktctl.planner.attempt import Attempt
+from ktctl.planner.checks import in_order
+from ktctl.planner.plan import Plan, RunnerUp
+from ktctl.planner.remedies import Remedy, find_remedies, first_working
+from ktctl.planner.solver import Solver
+from ktctl.profile import Profile
+
+
+def make_plan(
+    profile: Profile, machine: Machine, model: ModelFacts, inventory: Inventory | None = None
+) -> Plan:
+    """Never raises for a refusal: the plan then holds the nearest attempt, the cause and checked remedies."""
+    strict = Solver(profile, machine, model, inventory or Inventory())
+    for solver in strict.relaxations():
+        if context := solver.longest_context():
+            plan = _accept(solver, context)
+            break
+    else:
+        plan = _refuse(replace(strict, allowed=profile.allow) if profile.allow else strict)
+    return plan if plan.ok else _with_remedies(plan, strict)
+
+
+def _accept(solver: Solver, context: int) -> Plan:
+    bests = [option.best for option in solver.working(context)]
+    chosen, *rivals = goals.rank_backends(bests, solver.profile.goal)
+    findings = [*solver.findings, *chosen.findings, *_remarks(solver, chosen)]
+    second = rivals[0] if rivals else _other_method(solver, chosen)
+    runner_up = second and RunnerUp(
+        second.problem.backend.name,
+        second.method.name,
+        second.timing.speed().decode_tok_s,
+        reasons.why_it_lost(second, chosen),
+    )
+    return Plan(
+        chosen, reasons.explain(solver, chosen, rivals), in_order(findings, solver.profile.allow), runner_up
+    )
+
+
+def _other_method(solver: Solver, chosen: Attempt) -> Attempt | None:
+    options = solver.options(chosen.problem, chosen.placement.context)
+    return next((option.best for option in options if option.nearest.method != chosen.method), None)
+
+
+def _refuse(solver: Solver) -> Plan:
+    options = [solver.nearest(problem, solver.contexts[0]) for problem in solver.problems]
+    # A backend that could not run the model on any machine of this kind explains nothing.
+    nearest = min(options, key=lambda option: (option.nearest.broken_rules > 0, option.nearest.distance))
+    others = [_also_refused(option.nearest) for option in options if option is not nearest]
+    findings = [*solver.findings, *nearest.best.findings, *others]
+    if solver.lock and first_working(replace(solver, inventory=replace(solver.inventory, lock=None))):
+        findings.append(rules.LOCK_OUTGROWN.finding("Without the lock file there is a plan."))
+    return Plan(
+        nearest.best, reasons.explain(solver, nearest.best, ()), in_order(findings, solver.profile.allow)
+    )
+
+
+def _also_refused(attempt: Attempt) -> Finding:
+    cause = next(finding for finding in attempt.findings if finding.severity is Severity.ERROR)
+    message = f"{attempt.problem.backend.name} with {attempt.method.name} will not do either. {cause.message}"
+    return replace(cause, message=message, severity=Severity.NOTE, evidence=(), changes={})
+
+
+def _remarks(solver: Solver, chosen: Attempt) -> Iterator[Finding]:
+    method, placement = chosen.method, chosen.placement
+    if placement.context < solver.contexts[0]:
+        yield rules.CONTEXT_SHRUNK.finding(
+            f"The default context of {solver.contexts[0]} does not fit; {placement.context} does."
+        )
+    if solver.lock and solver.locked_keys:
+        before = solver.lock.placement.settings()
+        moved = [
+            f"{key}: {before[key]} -> {now}"
+            for key, now in placement.settings().items()
+            if now != before[key]
+        ]
+        message = "The locked placement no longer fits, so it was adjusted around the same weights."
+        yield rules.LOCK_OUTGROWN.finding(message, evidence=moved)
+    if not goals.is_near_native(method):
+        cost = method.note or f"An expert layer's output is off by about {method.error:.0%}."
+        is_choice = solver.profile.goal == "speed" and "method" not in chosen.problem.pins
+        fix = None if is_choice else "A more exact method needs more memory, and decodes more slowly."
+        yield rules.LOSSY_METHOD.finding(f"{method.name} is lossy. {cost}", fix=fix)
+
+
+def _with_remedies(plan: Plan, solver: Solver) -> Plan:
+    errors = [finding for finding in plan.findings if finding.severity is Severity.ERROR]
+    remedies = find_remedies(solver, errors, is_short=plan.attempt.shortfall > 0)
+    cause, *rest = plan.findings
+    # Only edits that were checked are offered, and all on the root cause.
+    findings = [_offering(cause, remedies), *(replace(finding, changes={}) for finding in rest)]
+    return replace(plan, findings=findings, remedies=remedies)
+
+
+def _offering(cause: Finding, remedies: Sequence[Remedy]) -> Finding:
+    if not remedies:
+        return replace(cause, changes={})
+    checked = "; or ".join(remedy.summary for remedy in remedies)
+    return replace(cause, fix=f"{cause.fix} Checked to plan: {checked}.", changes=remedies[0].changes)

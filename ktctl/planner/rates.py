@@ -1,0 +1,113 @@
+"""What the hardware under a placement can do at best, with estimates for what a machine leaves unsaid."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ktctl.engine.config import Pool
+from ktctl.machine import Gpu, Machine
+from ktctl.units import GIB
+
+GIGA = 1e9
+
+_SUSTAINED_SHARE = 0.75  # what reads reach of the modules' rating
+_DESKTOP_CORES, _DESKTOP_RAM = 24, 200 * GIB
+_CORE_READ_GB_S = 15  # holds down the estimate for a small virtual machine
+# A socket's usual rating in GB/s, by the newest instruction set that dates it.
+_SERVER_GB_S = {"amx_tile": 307, "avx512_bf16": 400, "avx512f": 180}
+_DESKTOP_GB_S = {"avx512_bf16": 85, "avx_vnni": 80}
+_OLDER_SERVER_GB_S, _OLDER_DESKTOP_GB_S = 150, 50
+# Matrix throughput of a core, against one with AVX-512 VNNI.
+_VECTOR_SHARE = {"avx512_vnni": 1.0, "avx_vnni": 0.7, "avx512bw": 0.6, "avx2": 0.5, "asimd": 0.3}
+_SCALAR_SHARE = 0.1
+_EFFICIENCY_CORE, _SMT_SIBLING = 0.5, 0.15  # against a performance core
+
+_HBM_GB_S = {8.0: 1900, 9.0: 3350, 10.0: 8000}  # by compute capability
+_GDDR_GB_S_PER_GIB, _GDDR_LIMIT_GB_S, _GDDR7_LIMIT_GB_S = 40, 950, 1790
+_PCIE3_LANE_GB_S = 0.985
+
+
+@dataclass(frozen=True)
+class CpuRates:
+    memory_bytes_s: float  # sustained, of the nodes in use
+    cores: float  # in performance cores
+    sockets: int
+    vector_share: float
+    has_amx: bool
+
+
+@dataclass(frozen=True)
+class GpuRates:
+    """Of one GPU, averaged over those in use."""
+
+    memory_bytes_s: float
+    link_bytes_s: float
+
+
+def memory_gb_s(machine: Machine) -> float:
+    """The sustained read bandwidth of the whole machine."""
+    memory, isa = machine.memory, machine.cpu.isa
+    if memory.measured_gb_s:
+        return memory.measured_gb_s
+    if memory.peak_gb_s:
+        return memory.peak_gb_s * _SUSTAINED_SHARE
+    if (
+        machine.sockets == 1
+        and machine.physical_cores <= _DESKTOP_CORES
+        and memory.total_bytes < _DESKTOP_RAM
+    ):
+        rating = _by_isa(_DESKTOP_GB_S, isa, _OLDER_DESKTOP_GB_S)
+    else:
+        rating = machine.sockets * _by_isa(_SERVER_GB_S, isa, _OLDER_SERVER_GB_S)
+    return min(rating * _SUSTAINED_SHARE, machine.physical_cores * _CORE_READ_GB_S)
+
+
+def cpu_rates(machine: Machine, pools: Sequence[Pool]) -> CpuRates:
+    """Pools have equal work, so all go at the pace of the weakest."""
+    workers = Counter(cpu for pool in pools for cpu in pool.cpus)
+    worth: dict[int, float] = {}  # of one worker on each CPU
+    cores_of_nodes, sockets = 0, set()
+    for node in machine.nodes:
+        before = len(worth)
+        for core in node.cores:
+            if used := [cpu for cpu in core.cpus if cpu in workers]:
+                whole = (_EFFICIENCY_CORE if core.kind == "efficiency" else 1) + _SMT_SIBLING * (
+                    len(used) - 1
+                )
+                for cpu in used:
+                    worth[cpu] = whole / len(used) / workers[cpu]
+                sockets.add(core.socket)
+        cores_of_nodes += len(node.cores) * (len(worth) > before)
+    busy = [pool for pool in pools if pool.cpus]
+    cores = len(busy) * min(sum(worth.get(cpu, 1) for cpu in pool.cpus) for pool in busy)
+    return CpuRates(
+        memory_bytes_s=memory_gb_s(machine) * GIGA * max(1, cores_of_nodes) / machine.physical_cores,
+        cores=min(cores, machine.cpu.quota or cores),
+        sockets=max(1, len(sockets)),
+        vector_share=_by_isa(_VECTOR_SHARE, machine.cpu.isa, _SCALAR_SHARE),
+        has_amx="amx_int8" in machine.cpu.isa,
+    )
+
+
+def gpu_rates(gpus: Sequence[Gpu]) -> GpuRates:
+    return GpuRates(
+        memory_bytes_s=GIGA * len(gpus) / sum(1 / _vram_gb_s(gpu) for gpu in gpus),
+        link_bytes_s=GIGA * _link_gb_s(gpus[0]),
+    )
+
+
+def _vram_gb_s(gpu: Gpu) -> float:
+    capability = gpu.compute_capability or 0
+    limit = _GDDR7_LIMIT_GB_S if capability >= 12 else _GDDR_LIMIT_GB_S
+    by_size = min(limit, _GDDR_GB_S_PER_GIB * max(1, gpu.memory_bytes / GIB))
+    return gpu.bandwidth_gb_s or _HBM_GB_S.get(capability, by_size)
+
+
+def _link_gb_s(gpu: Gpu) -> float:
+    capability = gpu.compute_capability or 8
+    generation = gpu.pcie_generation or (5 if capability >= 9 else 4 if capability >= 8 else 3)
+    return _PCIE3_LANE_GB_S * 2.0 ** (min(generation, 8) - 3) * (gpu.pcie_width or 16)
+
+
+def _by_isa(table: dict[str, float] | dict[str, int], isa: frozenset[str], default: float) -> float:
+    return next((value for flag, value in table.items() if flag in isa), default)

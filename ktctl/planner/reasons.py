@@ -1,0 +1,173 @@
+"""A sentence on why each value of a plan is what it is."""
+
+from collections.abc import Sequence
+
+from ktctl.backends.placement import PLACEMENT_KEYS
+from ktctl.machine.cpulist import format_cpulist
+from ktctl.planner import goals
+from ktctl.planner.attempt import Attempt
+from ktctl.planner.solver import Solver
+from ktctl.profile import DEFAULT_CONTEXT
+from ktctl.units import format_bytes
+
+_PINNED = "Pinned in the profile."
+_LOCKED = "From the lock file; `ktctl up --update` plans afresh."
+_NO_GPU = "No GPU is used."
+
+
+def explain(solver: Solver, chosen: Attempt, rivals: Sequence[Attempt]) -> dict[str, str]:
+    """`rivals` are the other backends' best attempts that work."""
+    problem, profile = chosen.problem, solver.profile
+    reasons = {
+        "backend": _backend(solver, chosen, rivals),
+        "context": _context(chosen),
+        "method": _method(solver, chosen),
+        "threads": _threads(chosen),
+        "threadpools": _threadpools(chosen),
+        "chunk_size": _chunk_size(chosen),
+        "kv_cache": _kv_cache(chosen),
+        **_gpu_keys(chosen),
+        **problem.backend.reasons(problem.case, chosen.placement),
+    }
+    for key in PLACEMENT_KEYS:
+        if key in problem.pins:
+            reasons[key] = "What the weights at weights.path were made for."
+    reasons |= {key: _LOCKED for key in reasons if key in solver.locked or (key == "backend" and solver.lock)}
+    pinned = {*profile.placement.pins, *(key for key in ("backend", "context") if getattr(profile, key))}
+    return {
+        key: _PINNED if key in pinned else reasons[key] for key in ("backend", "context", *PLACEMENT_KEYS)
+    }
+
+
+def why_it_lost(loser: Attempt, winner: Attempt) -> str:
+    ratio = loser.seconds / winner.seconds
+    if ratio > 1.05:
+        return f"a typical request takes {ratio:.1f} times as long"
+    if goals.grade(loser.method) > goals.grade(winner.method):
+        return "it rounds the weights more"
+    return "it is not clearly faster"
+
+
+def _backend(solver: Solver, chosen: Attempt, rivals: Sequence[Attempt]) -> str:
+    if not chosen.ok:
+        return "It comes nearest to working."
+    if not rivals:
+        alone = len(solver.problems) == 1
+        return "The only one that takes this method or these weights." if alone else "The only one that fits."
+    if chosen.problem.backend.name == goals.DEFAULT_BACKEND:
+        return "The default, and no other is clearly faster at the same precision."
+    usual = next(
+        (rival for rival in rivals if rival.problem.backend.name == goals.DEFAULT_BACKEND), rivals[0]
+    )
+    name, gain = usual.problem.backend.name, usual.seconds / chosen.seconds
+    if gain >= 1.05:
+        return f"Predicted {gain:.1f} times as fast as {name} on a typical request."
+    if chosen.method.error < usual.method.error:
+        return f"It keeps the weights more exactly than {name} can here."
+    return f"Predicted as fast as {name}."
+
+
+def _context(chosen: Attempt) -> str:
+    context, limit = chosen.placement.context, chosen.problem.case.model.max_context
+    if context == limit:
+        return "All that the model allows."
+    why = "The default" if context == DEFAULT_CONTEXT else "The longest that fits"
+    return f"{why}; the model allows {limit}."
+
+
+def _method(solver: Solver, chosen: Attempt) -> str:
+    problem, method, goal = chosen.problem, chosen.method, solver.profile.goal
+    if not chosen.ok:
+        return "The smallest that this backend can use."
+    offered = problem.backend.methods(problem.case)
+    preferred = goals.by_preference(offered, goal)[0]
+    if goal == "speed" and method == preferred:
+        return f"The goal is speed, and at {8 * method.expert_bytes:.2g} bits a weight it reads the least."
+    if method.error == 0:
+        sentence = "The checkpoint's own precision, and it fits."
+    elif method == preferred:
+        sentence = "The nearest that this backend has to the checkpoint's own precision."
+    else:
+        sentence = f"The best that works here: {preferred.name} does not."
+    fastest = goals.by_preference(offered, "speed")[0]
+    if (gain := method.expert_bytes / fastest.expert_bytes) > goals.CLEARLY_FASTER:
+        sentence += f" `goal: speed` prefers {fastest.name}, {gain:.1f} times smaller."
+    return sentence
+
+
+def _threads(chosen: Attempt) -> str:
+    case, threads = chosen.problem.case, chosen.placement.threads
+    cores = len(case.share.cores)
+    if threads == cores:
+        left = (
+            " that other deployments leave"
+            if cores < case.machine.physical_cores and case.inventory.others
+            else ""
+        )
+        return f"One on each physical core{left}."
+    if threads == case.share.max_threads:
+        return "As many as the CPU quota allows."
+    return f"{threads} of the {cores} physical cores; the rest are on idle nodes or left to other threads."
+
+
+def _threadpools(chosen: Attempt) -> str:
+    machine, nodes = chosen.problem.case.machine, chosen.problem.case.share.nodes
+    busy = {cpu for pool in chosen.problem.workers(chosen.placement)[0] for cpu in pool.cpus}
+    idle = [node.id for node in nodes if all(busy.isdisjoint(core.cpus) for core in node.cores)]
+    if len(nodes) == 1:
+        return (
+            "The machine has one NUMA node." if len(machine.cpu_nodes) == 1 else "One NUMA node is to be had."
+        )
+    if idle:
+        return f"The fastest count that works; these nodes sit idle: {format_cpulist(idle)}."
+    if chosen.placement.threadpools == len(nodes):
+        return "One for each NUMA node, so that every core reads local memory."
+    return "The fastest count that works."
+
+
+def _chunk_size(chosen: Attempt) -> str:
+    if not chosen.ok and chosen.shortfall:
+        return "The smallest, to save memory."
+    if chosen.placement.gpu_prefill_threshold:
+        return "Experts cross to the GPU once a chunk: a larger one would not repay its VRAM."
+    return "Experts are read once a chunk: a larger one would not repay its memory."
+
+
+def _kv_cache(chosen: Attempt) -> str:
+    problem = chosen.problem
+    ways = problem.backend.choices(problem.case, chosen.method)
+    if any(way.kv_caches[0] == chosen.placement.kv_cache for way in ways):
+        return "The backend's own type, which loses nothing of note."
+    return "The backend's own type does not fit at this context."
+
+
+def _gpu_keys(chosen: Attempt) -> dict[str, str]:
+    problem, placement, model = chosen.problem, chosen.placement, chosen.problem.case.model
+    keys = ("gpu_experts", "gpu_expert_layers", "tensor_parallel", "gpu_prefill_threshold")
+    if not placement.on_gpu:
+        unusable = "The GPU cannot hold or speed up this model's dense layers."
+        return dict.fromkeys(keys, _NO_GPU) | ({"gpu_experts": unusable} if problem.case.share.gpus else {})
+    way = next(way for way in problem.backend.choices(problem.case, chosen.method) if way.on_gpu)
+    reasons = dict.fromkeys(keys, f"{problem.backend.name} has no use for it here.")
+    if way.gpu_fill:
+        count = getattr(placement, way.gpu_fill)
+        most = model.num_experts if way.gpu_fill == "gpu_experts" else len(model.moe_layers)
+        each = format_bytes(model.parameters.routed_experts * chosen.method.gpu_expert_bytes / most)
+        reasons[way.gpu_fill] = (
+            "All of them fit in VRAM."
+            if count == most
+            else f"Of {most}, at {each} each, what fits beside the dense layers, the KV cache and buffers."
+        )
+    if len(problem.case.share.gpus) == 1:
+        reasons["tensor_parallel"] = "There is one GPU to use."
+    elif len(way.tensor_parallel) > 1:
+        reasons["tensor_parallel"] = "The fastest count that divides the model and breaks no rule."
+    if placement.gpu_prefill_threshold:
+        reasons["gpu_prefill_threshold"] = (
+            "From here up, sending experts to the GPU beats computing on the CPU."
+        )
+    elif any(way.gpu_prefill_thresholds):
+        reasons["gpu_prefill_threshold"] = (
+            "Off: streaming experts to the GPU is no faster here, or cannot be done."
+        )
+    return reasons

@@ -1,0 +1,109 @@
+"""Changes to a refused profile that were checked to give a plan."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ktctl.findings import Finding, KtctlError, Severity
+from ktctl.planner.attempt import Attempt
+from ktctl.planner.solver import Solver, halvings
+
+Changes = Mapping[str, Any]
+
+_MOST_REMEDIES = 3
+_SHORTEST_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: Changes  # by dotted key; None removes the key
+    backend: str
+    method: str
+
+    @property
+    def summary(self) -> str:
+        edits = (
+            f"remove {key}" if value is None else f"{key}: {value}" for key, value in self.changes.items()
+        )
+        return f"{' and '.join(edits)} (fits as {self.method} on {self.backend})"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "changes": dict(self.changes),
+            "backend": self.backend,
+            "method": self.method,
+            "summary": self.summary,
+        }
+
+
+def find_remedies(solver: Solver, errors: Sequence[Finding], is_short: bool) -> list[Remedy]:
+    """The smallest edits first. `is_short` says whether memory is among the causes."""
+    remedies: list[Remedy] = []
+    seen: list[Changes] = []
+    for variants in _candidates(solver, errors, is_short):
+        if len(remedies) == _MOST_REMEDIES:
+            break
+        changes = variants[-1]
+        if (
+            not changes
+            or changes in seen
+            or any(known.changes.keys() <= changes.keys() for known in remedies)
+        ):
+            continue
+        seen.append(changes)
+        # The last variant gives up the most, so the others are tried only if it works.
+        if last := _try(solver, changes):
+            remedies.append(next(filter(None, (_try(solver, other) for other in variants[:-1])), last))
+    return remedies
+
+
+def _candidates(solver: Solver, errors: Sequence[Finding], is_short: bool) -> Iterator[Sequence[Changes]]:
+    profile = solver.profile
+    proposed = {key: value for error in errors for key, value in error.changes.items()}
+    yield [proposed]
+    if is_short and profile.context and (shorter := halvings(profile.context, _SHORTEST_CONTEXT)[1:]):
+        yield [
+            {**proposed, "context": context} for context in shorter if context <= solver.model.max_context
+        ] or [{}]
+    pins = {f"placement.{key}": None for key in profile.placement.pins}
+    limits = {f"resources.{key}": None for key in profile.resources.model_dump(exclude_none=True)}
+    runtime = {f"runtime.{key}": None for key in ("version", "path") if getattr(profile.runtime, key)}
+    others = {
+        "concurrency": is_short and profile.concurrency > 1,
+        "extra_args": profile.extra_args,
+        "weights.path": profile.weights.path,
+        "backend": profile.backend,
+    }
+    rest = {key: None for key, is_set in others.items() if is_set}
+    yield [runtime]
+    yield from ([{key: None}] for key in (*pins, *limits, *rest))
+    yield [pins]
+    yield [pins | runtime | rest]
+    yield [
+        {**proposed, **pins, **runtime, **rest, **limits, **({"context": None} if profile.context else {})}
+    ]
+
+
+def _try(solver: Solver, changes: Changes) -> Remedy | None:
+    """An edited profile no longer matches its lock, and what was read at a removed path no longer holds."""
+    try:
+        profile = solver.profile.with_changes(changes)
+    except KtctlError:
+        return None
+    inventory = replace(solver.inventory, lock=None)
+    if profile.runtime != solver.profile.runtime:
+        inventory = replace(inventory, runtimes={})
+    if profile.weights != solver.profile.weights:
+        inventory = replace(inventory, existing={})
+    attempt = first_working(Solver(profile, solver.machine, solver.model, inventory))
+    return attempt and Remedy(changes, attempt.problem.backend.name, attempt.method.name)
+
+
+def first_working(solver: Solver) -> Attempt | None:
+    """Proof that there is a plan, without the search for the best."""
+    if any(
+        item.severity is Severity.ERROR and item.id not in solver.profile.allow for item in solver.findings
+    ):
+        return None
+    options = (option for relaxed in solver.relaxations() for option in relaxed.working(relaxed.contexts[-1]))
+    return next((option.nearest for option in options), None)

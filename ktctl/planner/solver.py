@@ -1,0 +1,162 @@
+"""From a profile to the backend, method and context that it gets."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ktctl.backends import BACKEND_NAMES, get_backend
+from ktctl.backends.interface import Case
+from ktctl.backends.inventory import Inventory, Lock
+from ktctl.backends.placement import Method
+from ktctl.backends.share import share_of
+from ktctl.findings import Finding
+from ktctl.machine import Machine
+from ktctl.model import ModelFacts
+from ktctl.planner import checks, goals, rules
+from ktctl.planner.attempt import Attempt, Problem
+from ktctl.planner.search import Search, best_of, searches
+from ktctl.profile import DEFAULT_CONTEXT, Goal, Profile
+
+SHORTEST_CONTEXT = 4096  # that `auto` falls back to
+
+
+@dataclass(frozen=True)
+class Option:
+    """A backend and a method, with the leanest placement of each way to run them."""
+
+    settled: Sequence[tuple[Search, Attempt]]
+
+    @cached_property
+    def nearest(self) -> Attempt:
+        return min((attempt for _, attempt in self.settled), key=lambda attempt: attempt.distance)
+
+    @cached_property
+    def best(self) -> Attempt:
+        rivals = (pair for pair in self.settled if pair[1].distance == self.nearest.distance)
+        return best_of(search.refine(attempt) for search, attempt in rivals)
+
+
+@dataclass(frozen=True)
+class Solver:
+    profile: Profile
+    machine: Machine
+    model: ModelFacts
+    inventory: Inventory
+    locked_keys: Collection[str] | None = None  # what the lock binds; None is all of it
+    allowed: Collection[str] = ()
+
+    @property
+    def lock(self) -> Lock | None:
+        lock = self.inventory.lock
+        if lock and lock.backend in BACKEND_NAMES and self.profile.backend in (None, lock.backend):
+            return lock
+        return None
+
+    @cached_property
+    def locked(self) -> dict[str, Any]:
+        values = asdict(self.lock.placement) if self.lock else {}
+        return {key: value for key, value in values.items() if key in (self.locked_keys or values)}
+
+    @property
+    def contexts(self) -> list[int]:
+        """Those to try, the longest first."""
+        if pinned := self.profile.context or self.locked.get("context"):
+            return [pinned]
+        return halvings(min(DEFAULT_CONTEXT, self.model.max_context), SHORTEST_CONTEXT)
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """One for each backend in the running. A pinned method or `weights.path` can rule some out."""
+        every = self._every_problem
+        knowing = [problem for problem in every if self._pinned_method(problem)] or every
+        return [problem for problem in knowing if problem.case.existing] or knowing
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """What no placement can cure."""
+        findings = list(checks.check_profile(self.problems[0].case))
+        if (name := self.profile.placement.method) and not any(map(self._pinned_method, self.problems)):
+            known = "; ".join(
+                f"{problem.backend.name} offers "
+                + ", ".join(method.name for method in problem.backend.methods(problem.case))
+                for problem in self.problems
+            )
+            message = f"No method is called {name}. For this model, {known}."
+            findings.append(rules.UNKNOWN_METHOD.finding(message, changes={"placement.method": None}))
+        return findings
+
+    def options(self, problem: Problem, context: int, goal: Goal | None = None) -> Iterator[Option]:
+        """The methods that work, in the order that the goal prefers."""
+        case = problem.case
+        room = case.share.ram_bytes + sum(gpu.memory_bytes for gpu in case.share.gpus)
+        for method in goals.by_preference(self._methods(problem), goal or self.profile.goal):
+            if self.allowed or case.model.parameters.routed_experts * method.expert_bytes <= room:
+                option = self._option(problem, method, context)
+                if option.nearest.ok:
+                    yield option
+
+    def working(self, context: int) -> Iterator[Option]:
+        """The preferred method of each backend that has one that works."""
+        firsts = (next(self.options(problem, context), None) for problem in self.problems)
+        return (option for option in firsts if option)
+
+    def longest_context(self) -> int | None:
+        """Of `contexts`, the longest at which something works."""
+        longest, *shorter = self.contexts
+        if any(self.working(longest)):
+            return longest
+        if not (shorter and any(self.working(shorter[-1]))):
+            return None
+        return next((context for context in shorter[:-1] if any(self.working(context))), shorter[-1])
+
+    def nearest(self, problem: Problem, context: int) -> Option:
+        """The smallest method that breaks no rule, or else the one that breaks the fewest."""
+        tried = []
+        for method in sorted(self._methods(problem), key=lambda method: method.expert_bytes):
+            tried.append(self._option(problem, method, context))
+            if not tried[-1].nearest.broken_rules:
+                break
+        return min(tried, key=lambda option: option.nearest.distance)
+
+    def relaxations(self) -> Iterator["Solver"]:
+        """Itself; then with the profile's `allow`; then with only the lock's weights and context kept."""
+        for locked_keys in (None, ("method", "threadpools", "context")) if self.lock else (None,):
+            yield replace(self, locked_keys=locked_keys) if locked_keys else self
+            if self.profile.allow:
+                yield replace(self, locked_keys=locked_keys, allowed=self.profile.allow)
+
+    @cached_property
+    def _every_problem(self) -> list[Problem]:
+        profile, inventory = self.profile, self.inventory
+        share = share_of(self.machine, profile.resources, inventory)
+        chosen = self.lock.backend if self.lock else profile.backend
+        problems = []
+        for backend in map(get_backend, [chosen] if chosen else BACKEND_NAMES):
+            runtime = inventory.runtimes.get(backend.name) or backend.expected_runtime(profile)
+            existing = inventory.existing.get(backend.name)
+            case = Case(profile, self.machine, self.model, inventory, share, runtime, existing)
+            made_for = {
+                key: value for key in ("method", "threadpools") if (value := getattr(existing, key, None))
+            }
+            problems.append(
+                Problem(backend, case, self.locked | made_for | profile.placement.pins, self.allowed)
+            )
+        return problems
+
+    def _pinned_method(self, problem: Problem) -> Method | None:
+        name = problem.pins.get("method")
+        return problem.backend.find_method(problem.case, name) if name else None
+
+    def _methods(self, problem: Problem) -> Sequence[Method]:
+        pinned = self._pinned_method(problem)
+        return [pinned] if pinned else problem.backend.methods(problem.case)
+
+    def _option(self, problem: Problem, method: Method, context: int) -> Option:
+        return Option([(search, search.settle(context)) for search in searches(problem, method)])
+
+
+def halvings(context: int, shortest: int) -> list[int]:
+    """`context`, and then the powers of two below it down to `shortest`."""
+    powers = range((context - 1).bit_length() - 1, shortest.bit_length() - 2, -1)
+    return [context, *(1 << power for power in powers)]
