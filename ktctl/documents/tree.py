@@ -58,7 +58,6 @@ class Document:
     source: str  # what messages call it
     text: str
     root: Node = field(init=False)
-    uses_aliases: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self._anchors: dict[str, Node] = {}
@@ -115,7 +114,8 @@ class Document:
             return self._follow(event.anchor, node.line, level)
         self._count(1, node.line, level)
         if isinstance(event, events.ScalarEvent):
-            node.text = None if not event.style and event.value.lower() in _NULLS else event.value
+            is_null = not event.style and event.value.lower() in _NULLS
+            node.text = None if is_null else _join_surrogates(event.value)
         else:
             self._fill(node, event, stream, level)
         if event.anchor:
@@ -156,7 +156,6 @@ class Document:
             fix = f"Define &{anchor} above it, or put quotes around the value."
             raise BadInputError(self.finding(BAD_YAML, line, f"*{anchor} refers to nothing.", fix))
         node = self._anchors[anchor]
-        self.uses_aliases = True
         self._count(node.size, line, level + node.depth - 1)
         return node
 
@@ -167,3 +166,8 @@ class Document:
         if self._values > MAX_VALUES:
             problem = f"over {MAX_VALUES:,} values, counting what aliases repeat."
             raise BadInputError(self.finding(FILE_OVER_LIMIT, line, problem))
+
+
+def _join_surrogates(text: str) -> str:
+    """JSON escapes a character beyond U+FFFF as two halves, which YAML's reader leaves apart."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

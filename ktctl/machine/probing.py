@@ -10,8 +10,8 @@ from ktctl.findings import BadInputError, Finding
 from ktctl.machine import bandwidth, rules, sysfs, topology
 from ktctl.machine.cgroups import read_limits
 from ktctl.machine.cpulist import format_cpulist
+from ktctl.machine.gpus import read_graphics
 from ktctl.machine.hardware import Disk, Machine
-from ktctl.machine.nvidia import read_graphics
 from ktctl.machine.processor import confirm_locally, read_cpu
 from ktctl.machine.ram import read_ram
 

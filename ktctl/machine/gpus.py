@@ -1,7 +1,9 @@
 """NVIDIA GPUs, through NVML."""
 
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,16 +26,34 @@ class Graphics:
 
 def read_graphics() -> Graphics:
     try:
-        pynvml.nvmlInit()
-        try:
+        with _nvml():
             return _survey()
-        finally:
-            pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         if error.value in _NO_DRIVER:
             return Graphics()
         message = f"The NVIDIA driver does not answer ({error}), so no GPU is counted."
         return Graphics(findings=(rules.GPU_UNREADABLE.finding(message),))
+
+
+def vram_by_process() -> dict[int, int]:
+    """Bytes by process id, over all GPUs. Empty where the driver does not say."""
+    held: Counter[int] = Counter()
+    with suppress(pynvml.NVMLError), _nvml():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(
+                pynvml.nvmlDeviceGetHandleByIndex(index)
+            ):
+                held[process.pid] += process.usedGpuMemory or 0
+    return dict(held)
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def _survey() -> Graphics:
