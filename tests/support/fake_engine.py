@@ -157,10 +157,17 @@ class Served:
     server: object
     model: ModelThread
 
-    def say(self, text, *, end=True):
+    @property
+    def scheduler(self):
+        return self.model.loaded.result()
+
+    @property
+    def tokenizer(self):
+        return Tokenizer.from_file(str(self.runner.config.model / "tokenizer.json"))
+
+    def say(self, text):
         """Make the model give this reply to the next request."""
-        tokenizer = Tokenizer.from_file(str(self.runner.config.model / "tokenizer.json"))
-        self.runner.script = tokenizer.encode(text).ids + [END] * end
+        self.runner.script = [*self.tokenizer.encode(text).ids, END]
 
 
 @contextmanager

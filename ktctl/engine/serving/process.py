@@ -18,7 +18,7 @@ from ktctl.findings import Finding, KtctlError
 log = logging.getLogger(__name__)
 
 # How long the runner gets to end its batch and save what it keeps between runs.
-_CLOSE_SECONDS = 5
+_CLOSE_SECONDS = 3
 
 
 def main(arguments: Sequence[str], load: Loader = load_runner) -> NoReturn:
@@ -58,7 +58,6 @@ def _serve(config: EngineConfig, load: Loader) -> None:
     from ktctl.engine.serving.api.server import Server
 
     Server(config, model, api_key).run([listener])
-    model.stop()
     wait([model.ended], _CLOSE_SECONDS if model.loaded.done() else 0)
     if model.ended.done():
         model.ended.result()

@@ -4,6 +4,9 @@ import pytest
 
 from tests.support.fake_engine import END, greedy, logits_after, write_model
 
+# The client has deprecated this endpoint; evaluation tools still rely on it.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def complete(served, prompt="Once", **options):
     return served.client.completions.create(model="fake", prompt=prompt, **{"temperature": 0, **options})

@@ -21,7 +21,7 @@ from ktctl.engine.serving.api.endpoint import Json, Order
 from ktctl.engine.serving.api.exchange import Exchange, timings
 from ktctl.engine.serving.api.metrics import Metrics
 from ktctl.engine.serving.api.tasks import Model
-from ktctl.engine.serving.errors import ApiError
+from ktctl.engine.serving.errors import ApiError, stopping
 from ktctl.engine.serving.scheduler import Scheduler
 from ktctl.engine.serving.text.chat import ChatFormat
 from ktctl.engine.serving.text.model_files import ModelFiles
@@ -50,6 +50,7 @@ class Api:
         self._metrics = Metrics()
         self._created = int(time.time())
         self._in_flight = 0
+        self._exchanges: set[Exchange] = set()
         # Parsing, templating and tokenizing can take a while; one at a time bounds their memory.
         self._preparer = ThreadPoolExecutor(1, "prepare")
         self.app = Starlette(
@@ -69,6 +70,11 @@ class Api:
     def open(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._metrics.watch(scheduler)
+
+    def abort(self) -> None:
+        """Answer 503 to whatever is unfinished, without waiting for a batch that may be long."""
+        for exchange in self._exchanges:
+            exchange.abort(stopping())
 
     def close(self) -> None:
         self._preparer.shutdown(cancel_futures=True)
@@ -117,7 +123,11 @@ class Api:
         self._in_flight += 1
         try:
             exchange = await self._accept(prepare, Request(scope, receive))
-            await exchange.run(scope, receive, send)
+            self._exchanges.add(exchange)
+            try:
+                await exchange.run(scope, receive, send)
+            finally:
+                self._exchanges.remove(exchange)
             status = exchange.failure.status if exchange.failure else 200
             if status == 200:
                 self._record(exchange)

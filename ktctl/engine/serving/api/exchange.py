@@ -66,7 +66,10 @@ class Exchange:
             for job in self.jobs:
                 self._scheduler.cancel(job)
 
-    def usage(self) -> Json:
+    def abort(self, error: ApiError) -> None:
+        self._updates.put_nowait(error)
+
+    def _usage(self) -> Json:
         prompts = self.jobs[:: self._order.request.n]
         prompt_tokens = sum(len(job.task.prompt) for job in prompts)
         completion_tokens = sum(job.num_generated for job in self.jobs)
@@ -132,7 +135,7 @@ class Exchange:
         return _event({**self._head, "object": self._order.chunk_object, "choices": choices, **extra})
 
     def _summary(self) -> dict[str, Json]:
-        return {"usage": self.usage(), "timings": timings(self.jobs[0])}
+        return {"usage": self._usage(), "timings": timings(self.jobs[0])}
 
 
 def timings(job: Job) -> Json:

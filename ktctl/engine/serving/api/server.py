@@ -20,8 +20,8 @@ from ktctl.engine.serving.text.model_files import read_model_files
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20.0
-# After the drain, for the last batch to end and the errors to reach their clients.
-_PARTING_SECONDS = 3
+# After the drain, for the errors to reach their clients.
+_PARTING_SECONDS = 1
 
 
 class Server(uvicorn.Server):
@@ -32,6 +32,7 @@ class Server(uvicorn.Server):
         self._model = model
         self._handle_signals = handle_signals
         self._stop_requested: Future[None] = Future()
+        self._abort_requested: Future[None] = Future()
         super().__init__(
             uvicorn.Config(
                 self._api.app,
@@ -53,13 +54,13 @@ class Server(uvicorn.Server):
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         with closing(self._api):
             super().run(sockets)
+        self._model.stop()
 
     def stop(self) -> None:
         """Drain; if already draining, fail what is left."""
-        if self._stop_requested.done():
-            self._model.stop()
-        else:
-            self._stop_requested.set_result(None)
+        requested = self._abort_requested if self._stop_requested.done() else self._stop_requested
+        if not requested.done():
+            requested.set_result(None)
 
     async def main_loop(self) -> None:
         """Sleeps until something happens, where uvicorn's own wakes ten times a second."""
@@ -71,7 +72,12 @@ class Server(uvicorn.Server):
             log.info("Ready")
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         log.info("Stopping")
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._model.stop)
+        _watch(self._abort_requested).add_done_callback(lambda _: self._abort())
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._abort)
+
+    def _abort(self) -> None:
+        self._model.stop()
+        self._api.abort()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
