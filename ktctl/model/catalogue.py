@@ -1,0 +1,93 @@
+"""Well-known models, described without the hub."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import Any
+
+from ktctl.findings import Finding, Kind, KtctlError, Rule, Severity
+from ktctl.model.config import facts_from_config
+from ktctl.model.describe import describe_model
+from ktctl.model.facts import ModelFacts, Source
+from ktctl.model.hub.cache import snapshot_folder
+
+FROM_CATALOGUE = Rule(
+    "model-from-catalogue",
+    Kind.HUB_ACCESS,
+    "The hub could not describe the model, so the plan rests on ktctl's own table of its dimensions.",
+    "Sizes are estimates. Downloading the model needs the hub.",
+    Severity.NOTE,
+)
+
+_COLUMNS = {
+    "dense": (
+        "num_hidden_layers",
+        "hidden_size",
+        "intermediate_size",
+        "vocab_size",
+        "max_position_embeddings",
+    ),
+    "heads": ("num_attention_heads", "num_key_value_heads", "head_dim"),
+    "experts": ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "n_shared_experts"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    about: str  # empty for a variant that is known but not listed
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        config = _settings(self.id)
+        source = Source(self.id, snapshot_folder(self.id, "main"), repo=self.id)
+        config["quantization_config"] = _table()["storage"][config.pop("storage", "bf16")]
+        for key, value in config.items():
+            if isinstance(value, dict) and "then" in value:
+                pattern = chain(value.get("first", ()), cycle(value["then"]))
+                config[key] = list(islice(pattern, config["num_hidden_layers"]))
+        if outer_type := config.pop("outer_type", None):
+            config = {
+                "model_type": outer_type,
+                "architectures": config["architectures"],
+                "text_config": config,
+            }
+        return facts_from_config(config, source)
+
+
+def entries() -> list[Entry]:
+    return [Entry(id, row.get("about", "")) for id, row in _table()["rows"].items() if "/" in id]
+
+
+def find(model: str) -> Entry | None:
+    return next((entry for entry in entries() if entry.id.lower() == model.lower()), None)
+
+
+def describe_or_recall(
+    model: str, revision: str = "main", *, gguf_type: str | None = None, refresh: bool = False
+) -> tuple[ModelFacts, list[Finding]]:
+    """As `describe_model`, but the catalogue stands in for the hub. For planning only: it names no files."""
+    try:
+        return describe_model(model, revision, gguf_type=gguf_type, refresh=refresh), []
+    except KtctlError as error:
+        entry = find(model)
+        if entry is None or revision != "main" or error.findings[0].kind is not Kind.HUB_ACCESS:
+            raise
+        return entry.facts, [FROM_CATALOGUE.finding(evidence=[str(error)])]
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
+def _settings(name: str) -> dict[str, Any]:
+    row = dict(_table()["rows"][name])
+    row.pop("about", None)
+    settings = _settings(row.pop("like")) if "like" in row else {}
+    for column, keys in _COLUMNS.items():
+        if column in row:
+            settings.update(zip(keys, row.pop(column), strict=True))
+    return settings | row
