@@ -138,12 +138,13 @@ def _finite_argmax(logits: Floats) -> int:
 
 def _weights(logits: Floats, peak: np.float32, temperature: float) -> Floats:
     """Probabilities, scaled so that the largest is 1."""
-    weights = logits - peak
+    weights: Floats = logits - peak
     if temperature != 1:
         weights *= 1 / temperature
     if weights.min() < _MIN_EXPONENT:
         np.maximum(weights, _MIN_EXPONENT, out=weights)
-    return np.exp(weights, out=weights)
+    np.exp(weights, out=weights)
+    return weights
 
 
 def _largest(values: Floats, count: int) -> Indices:
