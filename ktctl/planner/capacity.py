@@ -30,6 +30,14 @@ class Demand:
     def shortfall(self) -> int:
         return max(0, self.needed - self.available)
 
+    @property
+    def is_node(self) -> bool:
+        return self.rule is rules.NODE_SHORT
+
+    @property
+    def is_disk(self) -> bool:
+        return self.rule is NOT_ENOUGH_DISK
+
     def finding(self) -> Finding:
         is_ram = self.rule in (rules.RAM_SHORT, rules.NODE_SHORT, rules.CONVERSION_RAM_SHORT)
         more = nominal_ram(self.shortfall) if is_ram else self.shortfall
@@ -89,7 +97,7 @@ def shortage_findings(short: Sequence[Demand]) -> list[Finding]:
         worst[demand.rule] = demand
     if ram := worst.get(rules.RAM_SHORT):
         worst.pop(rules.CONVERSION_RAM_SHORT, None)
-        if sum(demand.shortfall for demand in short if demand.rule is rules.NODE_SHORT) <= ram.shortfall:
+        if sum(demand.shortfall for demand in short if demand.is_node) <= ram.shortfall:
             worst.pop(rules.NODE_SHORT, None)
     return [demand.finding() for demand in short if worst.get(demand.rule) is demand]
 

@@ -11,6 +11,7 @@ from ktctl.backends.placement import Placement
 from ktctl.engine.config import Pool
 from ktctl.findings import Finding, has_errors
 from ktctl.planner.attempt import Attempt
+from ktctl.planner.reasons import NO_GPU, NOT_USED
 from ktctl.planner.remedies import Remedy
 from ktctl.planner.secrets import without_secrets
 from ktctl.planner.speed import Speed, Timing
@@ -51,6 +52,11 @@ class Plan:
     @property
     def placement(self) -> Placement:
         return self.attempt.placement
+
+    @property
+    def relevant_keys(self) -> list[str]:
+        """The keys of `reasons` that say something in this plan."""
+        return [key for key in self.reasons if self.reasons[key] not in (NO_GPU, NOT_USED)]
 
     @property
     def pools(self) -> Sequence[Pool]:

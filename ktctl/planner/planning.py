@@ -6,6 +6,7 @@ from dataclasses import replace
 from ktctl.backends.inventory import Inventory
 from ktctl.findings import Finding, Severity
 from ktctl.machine import Machine
+from ktctl.machine.concerns import concerns
 from ktctl.model import ModelFacts
 from ktctl.planner import goals, reasons, rules
 from ktctl.planner.attempt import Attempt
@@ -56,12 +57,18 @@ def _refuse(solver: Solver) -> Plan:
     # A backend that could not run the model on any machine of this kind explains nothing.
     nearest = min(options, key=lambda option: (option.nearest.broken_rules > 0, option.nearest.distance))
     others = [_also_refused(option.nearest) for option in options if option is not nearest]
-    findings = [*solver.findings, *nearest.best.findings, *others]
+    findings = [*solver.findings, *nearest.best.findings, *_machine_concerns(nearest.best), *others]
     if solver.lock and first_working(replace(solver, inventory=replace(solver.inventory, lock=None))):
         findings.append(rules.LOCK_OUTGROWN.finding("Without the lock file there is a plan."))
     return Plan(
         nearest.best, reasons.explain(solver, nearest.best, ()), in_order(findings, solver.profile.allow)
     )
+
+
+def _machine_concerns(attempt: Attempt) -> list[Finding]:
+    """Those that explain a shortage, such as other programs' memory or a cgroup's limit."""
+    kinds = {demand.rule.kind for demand in attempt.shortages}
+    return [concern for concern in concerns(attempt.problem.case.machine) if concern.kind in kinds]
 
 
 def _also_refused(attempt: Attempt) -> Finding:

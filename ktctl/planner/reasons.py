@@ -12,7 +12,9 @@ from ktctl.units import format_bytes
 
 _PINNED = "Pinned in the profile."
 _LOCKED = "From the lock file; `ktctl up --update` plans afresh."
-_NO_GPU = "No GPU is used."
+_EXISTING = "What the weights at weights.path were made for."
+NO_GPU = "No GPU is used."
+NOT_USED = "The backend has no use for it here."
 
 
 def explain(solver: Solver, chosen: Attempt, rivals: Sequence[Attempt]) -> dict[str, str]:
@@ -29,10 +31,11 @@ def explain(solver: Solver, chosen: Attempt, rivals: Sequence[Attempt]) -> dict[
         **_gpu_keys(chosen),
         **problem.backend.reasons(problem.case, chosen.placement),
     }
-    for key in PLACEMENT_KEYS:
-        if key in problem.pins:
-            reasons[key] = "What the weights at weights.path were made for."
-    reasons |= {key: _LOCKED for key in reasons if key in solver.locked or (key == "backend" and solver.lock)}
+    locked = {*solver.locked, "backend"} if solver.lock else set()
+    reasons |= {key: _LOCKED for key in reasons if key in locked and reasons[key] not in (NO_GPU, NOT_USED)}
+    reasons |= {
+        key: _EXISTING for key in ("method", "threadpools") if getattr(problem.case.existing, key, None)
+    }
     pinned = {*profile.placement.pins, *(key for key in ("backend", "context") if getattr(profile, key))}
     return {
         key: _PINNED if key in pinned else reasons[key] for key in ("backend", "context", *PLACEMENT_KEYS)
@@ -146,9 +149,9 @@ def _gpu_keys(chosen: Attempt) -> dict[str, str]:
     keys = ("gpu_experts", "gpu_expert_layers", "tensor_parallel", "gpu_prefill_threshold")
     if not placement.on_gpu:
         unusable = "The GPU cannot hold or speed up this model's dense layers."
-        return dict.fromkeys(keys, _NO_GPU) | ({"gpu_experts": unusable} if problem.case.share.gpus else {})
+        return dict.fromkeys(keys, NO_GPU) | ({"gpu_experts": unusable} if problem.case.share.gpus else {})
     way = next(way for way in problem.backend.choices(problem.case, chosen.method) if way.on_gpu)
-    reasons = dict.fromkeys(keys, f"{problem.backend.name} has no use for it here.")
+    reasons = dict.fromkeys(keys, NOT_USED)
     if way.gpu_fill:
         count = getattr(placement, way.gpu_fill)
         most = model.num_experts if way.gpu_fill == "gpu_experts" else len(model.moe_layers)

@@ -1,0 +1,150 @@
+"""A plan on the terminal."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from ktctl.backends.ledger import Item
+from ktctl.cli import output
+from ktctl.deploy.settings import Change
+from ktctl.planner import Plan
+from ktctl.planner.capacity import Demand, demands
+from ktctl.planner.secrets import without_secrets
+from ktctl.tui.render import format_parameters, format_rate, plain, usage_bar
+from ktctl.units import format_bytes, format_duration
+
+_BAR_CELLS = 20
+
+
+def summary(plan: Plan) -> str:
+    """One line, for commands that act on a plan."""
+    placement, ledger = plan.placement, plan.ledger
+    parts = [
+        f"{plan.backend} {placement.method}",
+        f"context {placement.context}",
+        f"{placement.threads} thread{'s' * (placement.threads > 1)}",
+        f"{format_bytes(ledger.ram_bytes)} RAM",
+    ]
+    if ledger.vram:
+        parts.append(f"{format_bytes(sum(ledger.vram_bytes.values()))} VRAM")
+    return ", ".join([*parts, f"about {format_rate(plan.speed.decode_tok_s)} tok/s"])
+
+
+def print_plan(plan: Plan, console: Console) -> None:
+    """The findings come last, where a terminal leaves them in view."""
+    console.print(_heading(plan))
+    _section("Choices" if plan.ok else "Nearest attempt", _grid(_choices(plan)), console)
+    _section("Memory", _grid(_memory(plan), right_aligned=1), console)
+    if plan.ok:
+        _section("Expected speed", _grid(_speed(plan)), console)
+        _section("Command", None, console)
+        console.print(_command(plan, console.width), soft_wrap=True)
+    if plan.findings:
+        console.print()
+        output.print_findings(plan.findings, console)
+
+
+def print_changes(changes: Sequence[Change], console: Console) -> None:
+    lines = [str(change) for change in changes] or ["Nothing: it already runs this plan."]
+    _section("What `up` would change in the running deployment", plain("\n".join(lines)), console)
+
+
+def _heading(plan: Plan) -> Text:
+    model = plan.case.model
+    size = f"{format_parameters(model.parameters.total)} parameters, {format_parameters(model.active_parameters)} active"
+    verdict = ("can run", "bold green") if plan.ok else ("cannot run", "bold red")
+    name = plain(plan.case.profile.name, "bold")
+    return Text.assemble(name, " ", verdict, ": ", plain(model.source.name), (f" ({size})", "dim"))
+
+
+def _choices(plan: Plan) -> Iterator[Sequence[Text]]:
+    placement = plan.placement
+    values = {"backend": plan.backend, "context": placement.context, **placement.settings()}
+    for key, value in values.items():
+        if key in plan.relevant_keys:
+            yield plain(key), plain(str(value), "bold"), plain(plan.reasons[key], "dim")
+
+
+def _memory(plan: Plan) -> Iterator[Sequence[Text]]:
+    every = [demand for demand in demands(plan.case, plan.ledger) if demand.needed]
+    # Of nodes, and of GPUs with the same load, one stands for all.
+    nodes = [demand for demand in every if demand.is_node]
+    fullest = max(nodes, key=lambda demand: demand.needed - demand.available, default=None)
+    shown: Sequence[Item] = ()
+    for demand in every:
+        if not demand.is_node or demand is fullest:
+            yield plain(demand.place[0].upper() + demand.place[1:]), *_usage(demand)
+            if demand.items != shown:
+                yield from _items(demand.items)
+            shown = demand.items
+    if not any(demand.is_disk for demand in every):
+        missing = sum(item.size - item.present for item in plan.ledger.disk)
+        state = f"{format_bytes(missing)} still to write; free space not checked" if missing else "all there"
+        yield plain("Disk"), plain(format_bytes(plan.ledger.disk_bytes), "bold"), plain(state, "dim")
+        yield from _items(Item(item.name, item.size) for item in plan.ledger.disk)
+
+
+def _items(items: Iterable[Item]) -> Iterator[Sequence[Text]]:
+    for item in items:
+        if item.size:
+            yield plain(f"  {item.name}", "dim"), plain(format_bytes(item.size), "dim"), Text()
+
+
+def _usage(demand: Demand) -> tuple[Text, Text]:
+    bar = usage_bar(demand.needed, demand.available, _BAR_CELLS)
+    return plain(format_bytes(demand.needed), "bold"), bar + f" of {format_bytes(demand.available)}"
+
+
+def _speed(plan: Plan) -> Iterator[Sequence[Text]]:
+    speed = plan.speed
+    for label, (low, high), when in (
+        ("decode", speed.decode_range, "for one request"),
+        ("prefill", speed.prefill_range, f"on a prompt of {speed.prefill_tokens} tokens"),
+    ):
+        yield (
+            plain(label),
+            plain(f"{format_rate(low)} to {format_rate(high)} tok/s", "bold"),
+            plain(when, "dim"),
+        )
+    wait, when = format_duration(speed.first_token_s), f"after a prompt of {plan.placement.context} tokens"
+    yield plain("first token"), plain(f"about {wait}", "bold"), plain(when, "dim")
+    if second := plan.runner_up:
+        why = f"about {format_rate(second.decode_tok_s)} tok/s; {second.reason}"
+        yield plain("runner-up"), plain(f"{second.backend} {second.method}"), plain(why, "dim")
+
+
+def _command(plan: Plan, width: int) -> Text:
+    """Wrapped between flags, so that it can be pasted."""
+    launch = without_secrets(plan.launch)
+    phrases = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
+    for index, word in enumerate(launch.command):
+        if not index or word.startswith("-"):
+            phrases.append(shlex.quote(word))
+        else:
+            phrases[-1] += f" {shlex.quote(word)}"
+    lines = [f"  {phrases[0]}"]
+    for phrase in phrases[1:]:
+        if len(lines[-1]) + len(phrase) + len("  \\") <= width:
+            lines[-1] += f" {phrase}"
+        else:
+            lines.append(f"    {phrase}")
+    return plain(" \\\n".join(lines))
+
+
+def _section(title: str, body: RenderableType | None, console: Console) -> None:
+    console.print(Text(f"\n{title}", "bold"))
+    if body is not None:
+        console.print(Padding(body, (0, 0, 0, 2), expand=False))
+
+
+def _grid(rows: Iterable[Sequence[Text]], right_aligned: int | None = None) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    for column in range(3):
+        grid.add_column(justify="right" if column == right_aligned else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid

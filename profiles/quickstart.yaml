@@ -1,0 +1,7 @@
+# A small MoE model that answers on any CPU: a 2.7 GB download, and about 1.5 GiB of RAM.
+model: ibm-granite/granite-3.1-1b-a400m-instruct
+backend: bundled
+goal: speed     # int4 weights. Without this line ktctl keeps the checkpoint's own precision.
+context: 4096
+resources:
+  gpus: []      # The CPU alone needs no torch.
