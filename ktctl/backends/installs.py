@@ -1,4 +1,4 @@
-"""Runtimes that ktctl builds. One counts as installed only once its record is there, which is written last."""
+"""Runtimes that ktctl builds. One counts as installed once it has its record, which is written last."""
 
 import fcntl
 import os

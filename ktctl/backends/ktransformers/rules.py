@@ -150,6 +150,13 @@ WEIGHTS_INCOMPLETE = Rule(
     "Convert again, or remove weights.path so that ktctl converts.",
     source=_KERNEL,
 )
+NEEDS_GGUF = Rule(
+    "kt-needs-gguf",
+    Kind.WEIGHTS_MISMATCH,
+    "LLAMAFILE reads the experts from a GGUF file, beside the original checkpoint.",
+    "Download a GGUF of the model and name it in weights.path, or set placement.method to auto.",
+    source=_KERNEL,
+)
 CONVERSION_CRASH = Rule(
     "kt-conversion-crash",
     Kind.BACKEND_BUG,
@@ -207,6 +214,13 @@ NODE_IDS = Rule(
     "Give this deployment the lowest nodes in resources.numa_nodes, or use the bundled backend.",
     source=_KERNEL,
 )
+SHARED_CORES = Rule(
+    "kt-shared-cores",
+    Kind.NUMA_THREADS,
+    "kt-kernel pins its spinning threads to a node's first cores, whoever else runs there.",
+    "Give the other deployment other nodes in resources.numa_nodes, or use the bundled backend.",
+    source=_KERNEL,
+)
 POOL_THREADS = Rule(
     "kt-pool-threads",
     Kind.NUMA_THREADS,
@@ -238,7 +252,7 @@ NEEDS_GPU = Rule(
 GPU_TOO_OLD = Rule(
     "kt-gpu-too-old",
     Kind.GPU_ARCH,
-    "The GPU is older than the kernels need: compute capability 8.0, and 10.0 for NVFP4 checkpoints.",
+    "The GPU is older than the kernels need: compute capability 8.0; 8.9 for per-tensor FP8; 10.0 for NVFP4.",
     "Use a newer GPU, another checkpoint or another backend.",
     source=_FORK,
 )

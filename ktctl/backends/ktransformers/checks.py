@@ -1,0 +1,228 @@
+"""KTransformers' rules applied to a placement. SGLang's own argument checks look at none of this."""
+
+from collections.abc import Iterator
+
+from ktctl.backends.arguments import unknown_flags, value_of
+from ktctl.backends.interface import Case
+from ktctl.backends.ktransformers import families, methods, rules
+from ktctl.backends.ktransformers.folders import ConvertedFolder
+from ktctl.backends.ktransformers.gpus import check_gpus
+from ktctl.backends.ktransformers.memory import KV_ELEMENT_BYTES
+from ktctl.backends.ktransformers.methods import Experts, Kernel
+from ktctl.backends.ktransformers.pools import check_pools
+from ktctl.backends.ktransformers.runtime import CHECKED_VERSION, FIRST_WITH_WHEELS, Environment
+from ktctl.backends.placement import Placement
+from ktctl.findings import Finding
+from ktctl.units import GIB
+
+_AUTO_METHOD = {"placement.method": None}
+_AUTO_RUNTIME = {"runtime.version": None, "runtime.path": None}
+_NO_GPU_PREFILL = {"placement.gpu_prefill_threshold": 0}
+_AMX_CHUNK_STEP = 32
+_LOADED_IN_480_SECONDS = 240 * GIB  # from a SATA SSD
+
+
+def check(case: Case, placement: Placement, environment: Environment) -> Iterator[Finding]:
+    experts = methods.experts_of(case, placement.method)
+    yield from _check_model(case, environment)
+    yield from _check_method(case, experts.kernel, environment)
+    yield from _check_weights(case, placement, experts, environment)
+    yield from _check_shape(case, placement, experts)
+    yield from check_gpus(case, placement, environment)
+    yield from _check_prefill(placement, experts, environment)
+    yield from check_pools(case, placement)
+    yield from _check_values(case, placement, environment)
+    yield from _check_version(environment)
+
+
+def _check_model(case: Case, environment: Environment) -> Iterator[Finding]:
+    model, family = case.model, families.family_of(case.model)
+    activation = model.config.get("hidden_act", "silu")
+    if model.gguf_only:
+        message = "KTransformers loads the dense layers from safetensors, and this model has only GGUF files."
+        fix = "Set model to the original checkpoint and weights.path to the GGUF, or backend to llama.cpp."
+        yield rules.UNSUPPORTED_MODEL.finding(message, fix=fix)
+    elif difference := families.OTHER_EXPERTS.get(model.model_type):
+        yield rules.UNSUPPORTED_MODEL.finding(
+            f"{model.model_type}'s experts {difference}, unlike kt-kernel's."
+        )
+    elif activation != "silu" and not family.native_only:
+        yield rules.UNSUPPORTED_MODEL.finding(f"kt-kernel computes experts with silu, not {activation}.")
+    elif environment.is_before(family.since):
+        message = f"{model.architecture} needs KTransformers {family.since}, not {environment.version}."
+        yield rules.UNSUPPORTED_MODEL.finding(message, fix="Use a newer version.", changes=_AUTO_RUNTIME)
+    elif family is families.UNKNOWN:
+        yield rules.UNKNOWN_FAMILY.finding(f"KTransformers has no recipe for {model.model_type}.")
+
+
+def _check_method(case: Case, kernel: Kernel, environment: Environment) -> Iterator[Finding]:
+    cpu = case.machine.cpu
+    if kernel.since is None:
+        yield rules.METHOD_UNAVAILABLE.finding(f"No kt-kernel wheel has {kernel.name}.", changes=_AUTO_METHOD)
+    elif environment.is_before(kernel.since):
+        message = f"{kernel.name} needs kt-kernel {kernel.since}, not {environment.version}."
+        yield rules.METHOD_UNAVAILABLE.finding(message, changes=_AUTO_RUNTIME)
+    if "avx2" not in cpu.isa:
+        yield rules.METHOD_ISA.finding(
+            f"kt-kernel needs AVX2, which {cpu.model} lacks.", fix="Set backend to auto."
+        )
+    elif not methods.has_avx512(cpu.isa):
+        if kernel.needs_avx512:
+            message = f"{kernel.name} needs AVX-512, which {cpu.model} lacks."
+            yield rules.METHOD_ISA.finding(message, changes=_AUTO_METHOD)
+        elif kernel is methods.RAWINT4 and "avx_vnni" not in cpu.isa:
+            yield rules.RAWINT4_AVX2.finding()
+    elif kernel.quantizer and environment.is_before("0.5.2") and "amx_int8" not in cpu.isa:
+        message = f"{kernel.name} needs AMX on kt-kernel {environment.version}, and {cpu.model} lacks it."
+        yield rules.METHOD_ISA.finding(message, fix="Use a current version.", changes=_AUTO_RUNTIME)
+
+
+def _check_weights(
+    case: Case, placement: Placement, experts: Experts, environment: Environment
+) -> Iterator[Finding]:
+    kernel, precision, existing = experts.kernel, case.model.expert_precision, case.existing
+    native = methods.native_kernel(precision)
+    if case.model.gguf_only or kernel.since is None:
+        return
+    if families.family_of(case.model).native_only and kernel is not native:
+        message = f"This architecture runs only at its checkpoint's own precision, not as {kernel.name}."
+        yield rules.FAMILY_LIMIT.finding(message, changes=_AUTO_METHOD)
+    elif existing and not (kernel.quantizer if isinstance(existing, ConvertedFolder) else experts.gguf):
+        message = f"{kernel.name} does not read what is at weights.path."
+        yield rules.WEIGHTS_MISMATCH.finding(message, changes=_AUTO_METHOD)
+    elif experts.gguf:
+        if experts.gguf.variant is None:
+            yield rules.NEEDS_GGUF.finding(
+                f"{placement.method} needs a GGUF file of that type in weights.path."
+            )
+    elif not kernel.quantizer:
+        if kernel is not native or case.model.model_type in families.OTHER_TENSOR_NAMES:
+            message = f"{kernel.name} cannot load this checkpoint's experts ({_describe(case)})."
+            yield rules.METHOD_CHECKPOINT.finding(message, changes=_AUTO_METHOD)
+    elif not existing:
+        if not precision.is_readable:
+            message = f"ktctl cannot convert {precision.label} experts to {kernel.name}."
+            yield rules.METHOD_CHECKPOINT.finding(message, changes=_AUTO_METHOD)
+        if environment.release and environment.release.release == (0, 5, 0):
+            message = f"kt-kernel {environment.version} crashes when it converts weights to {kernel.name}."
+            yield rules.CONVERSION_CRASH.finding(message, changes=_AUTO_RUNTIME)
+
+
+def _describe(case: Case) -> str:
+    precision = case.model.expert_precision
+    remarks = (
+        (not precision.symmetric, "asymmetric"),
+        (precision.reordered, "in activation order"),
+        (case.model.model_type in families.OTHER_TENSOR_NAMES, "under tensor names that it does not know"),
+    )
+    return ", ".join([precision.format.value, *(remark for applies, remark in remarks if applies)])
+
+
+def _check_shape(case: Case, placement: Placement, experts: Experts) -> Iterator[Finding]:
+    model, name, pools = case.model, experts.kernel.name, placement.threadpools
+    width, step = model.expert_width, experts.step
+    usable = methods.usable_pools(experts, width, max(pools, len(case.share.nodes)))
+    if not usable:
+        message = f"{name} needs an expert width that is a multiple of {step}, not {width}."
+        yield rules.SLICE_ALIGNMENT.finding(
+            message, fix="Use another method or backend.", changes=_AUTO_METHOD
+        )
+    elif pools not in usable:
+        fitting = [count for count in usable if count <= len(case.share.nodes)]
+        yield rules.SLICE_ALIGNMENT.finding(
+            f"{pools} pools cut the expert width {width} into slices of {width / pools:g}, "
+            f"and {name} needs a multiple of {step}.",
+            fix=f"Use one of these pool counts: {', '.join(map(str, fitting))}. "
+            "The bundled backend takes any.",
+            changes={"placement.threadpools": fitting[-1]},
+        )
+    if model.hidden_size % step:
+        message = f"{name} needs a hidden size that is a multiple of {step}, not {model.hidden_size}."
+        yield rules.HIDDEN_ALIGNMENT.finding(message, changes=_AUTO_METHOD)
+    chunk_step = max(families.family_of(model).page_size, _AMX_CHUNK_STEP if experts.kernel.quantizer else 1)
+    if remainder := placement.chunk_size % chunk_step:
+        yield rules.CHUNK_ALIGNMENT.finding(
+            f"The chunk size {placement.chunk_size} is not a multiple of {chunk_step}.",
+            changes={"placement.chunk_size": max(chunk_step, placement.chunk_size - remainder)},
+        )
+
+
+def _check_prefill(placement: Placement, experts: Experts, environment: Environment) -> Iterator[Finding]:
+    yield from check_gpu_prefill(
+        experts.kernel,
+        placement.gpu_prefill_threshold,
+        placement.chunk_size,
+        placement.tensor_parallel,
+        streams=experts.streams,
+        patched=environment.racing_loaders.get(experts.kernel.loader or "") is False,
+    )
+
+
+def check_gpu_prefill(
+    kernel: Kernel, threshold: int, chunk_size: int, gpus: int, *, streams: bool = True, patched: bool = False
+) -> Iterator[Finding]:
+    """From flags alone, so that a command found in a log can be judged too."""
+    if not threshold:
+        return
+    if not (streams and kernel.loader):
+        message = (
+            f"{kernel.name} cannot stream experts to the GPU; the first long prompt would end the server."
+        )
+        yield rules.NO_LAYERWISE_PREFILL.finding(message, changes=_NO_GPU_PREFILL)
+    elif gpus > 1 and not patched:
+        yield rules.STAGING_RACE.finding(
+            f"With {gpus} GPUs and a GPU prefill threshold of {threshold}, a race in KTransformers silently "
+            "corrupts expert weights on long prompts.",
+            changes=_NO_GPU_PREFILL,
+        )
+    if threshold > chunk_size:
+        message = (
+            f"The GPU prefill threshold {threshold} is above the chunk size {chunk_size}, so it never fires."
+        )
+        yield rules.THRESHOLD_ABOVE_CHUNK.finding(message)
+
+
+def _check_values(case: Case, placement: Placement, environment: Environment) -> Iterator[Finding]:
+    model, extra = case.model, case.profile.extra_args
+    only = families.family_of(model).kv_cache
+    kv_caches = (
+        [only] if only else ["bf16", "bfloat16", "fp8_e4m3"] if model.index_head_dim else KV_ELEMENT_BYTES
+    )
+    if placement.kv_cache not in kv_caches:
+        message = f"kv_cache is {placement.kv_cache}; SGLang takes {', '.join(kv_caches)} for this model."
+        yield rules.BAD_VALUE.finding(message, changes={"placement.kv_cache": None})
+    if ":" in case.served_name:
+        message = f"SGLang refuses a colon in the served name {case.served_name!r}."
+        yield rules.BAD_VALUE.finding(
+            message, changes={"server.served_name": case.served_name.replace(":", "-")}
+        )
+    if placement.tensor_parallel > 1 and model.parameters.routed_experts / 2 > _LOADED_IN_480_SECONDS:
+        yield rules.SLOW_RANK.finding()
+    if not extra:
+        return
+    for flag in unknown_flags(extra, environment.flags):
+        if not any(known.startswith(flag) for known in environment.flags or ()):  # argparse takes a prefix
+            yield rules.UNKNOWN_FLAG.finding(f"sglang-kt {environment.version} has no {flag}.")
+    if value_of(extra, "--kt-max-deferred-experts-per-token") not in (None, "0"):
+        yield rules.DEFERRED_EXPERTS.finding()
+    if value_of(extra, "--kt-expert-lora-path", "--kt-lora-path") and (
+        placement.gpu_experts or placement.gpu_prefill_threshold
+    ):
+        message = "An expert LoRA needs no GPU experts and no GPU prefill."
+        yield rules.BAD_VALUE.finding(message, changes={"placement.gpu_experts": 0, **_NO_GPU_PREFILL})
+    if value_of(extra, "--kt-expert-placement-strategy") == "frequency" and not value_of(
+        extra, "--init-expert-location"
+    ):
+        yield rules.BAD_VALUE.finding("Placing experts by frequency needs --init-expert-location.")
+
+
+def _check_version(environment: Environment) -> Iterator[Finding]:
+    release = environment.release
+    if not environment.installed and (release is None or release < FIRST_WITH_WHEELS):
+        message = (
+            f"ktctl cannot install KTransformers {environment.version}: wheels start at {FIRST_WITH_WHEELS}."
+        )
+        yield rules.NOT_INSTALLABLE.finding(message, changes={"runtime.version": None})
+    elif release and str(release) != CHECKED_VERSION:
+        message = f"ktctl was checked against KTransformers {CHECKED_VERSION}; this is {environment.version}."
+        yield rules.UNTESTED_VERSION.finding(message)

@@ -1,0 +1,162 @@
+"""SGLang's command line and environment."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from ktctl.backends.arguments import flags_in
+from ktctl.backends.interface import Case
+from ktctl.backends.ktransformers import memory
+from ktctl.backends.ktransformers.families import DEEPSEEK_V4, family_of, parsers
+from ktctl.backends.ktransformers.gpus import attention_backend, gpus_in_use, oldest_capability
+from ktctl.backends.ktransformers.methods import NVFP4, Experts
+from ktctl.backends.ktransformers.pools import pool_nodes
+from ktctl.backends.placement import Placement
+from ktctl.backends.storage import checkpoint_folder, visible_gpus
+from ktctl.model import ModelFacts
+
+KEY_VARIABLE = "KTCTL_API_KEY"
+PLANNED_FLAGS = {
+    **dict.fromkeys(("--model-path", "--model"), "model"),
+    "--revision": "revision",
+    **dict.fromkeys(("--kt-weight-path", "--kt-amx-weight-path"), "weights.path"),
+    **dict.fromkeys(("--kt-method", "--kt-amx-method"), "placement.method"),
+    "--kt-cpuinfer": "placement.threads",
+    "--kt-threadpool-count": "placement.threadpools",
+    "--kt-numa-nodes": "resources.numa_nodes",
+    **dict.fromkeys(("--kt-num-gpu-experts", "--kt-gpu-experts-ratio"), "placement.gpu_experts"),
+    "--kt-gpu-prefill-token-threshold": "placement.gpu_prefill_threshold",
+    "--chunked-prefill-size": "placement.chunk_size",
+    **dict.fromkeys(("--tensor-parallel-size", "--tp-size", "--tp"), "placement.tensor_parallel"),
+    "--kv-cache-dtype": "placement.kv_cache",
+    **dict.fromkeys(("--context-length", "--max-total-tokens"), "context"),
+    **dict.fromkeys(
+        ("--max-running-requests", "--cuda-graph-max-bs", "--max-mamba-cache-size"), "concurrency"
+    ),
+    "--mem-fraction-static": "resources.vram_gib",
+    "--base-gpu-id": "resources.gpus",
+    "--host": "server.host",
+    "--port": "server.port",
+    "--api-key": "server.api_key_env",
+    "--served-model-name": "server.served_name",
+    "--trust-remote-code": "trust_remote_code",
+    "--config": "the flags of that file, one by one",
+}
+DROPPED_VARIABLES = (
+    *(
+        "SGLANG_*",
+        "SGL_*",
+        "KT_*",
+        "CPUINFER_*",
+        "FLASHINFER_*",
+        "TORCH_CUDA_ARCH_LIST",
+        "PYTORCH_*ALLOC_CONF",
+    ),
+    *("OMP_*", "GOMP_*", "MKL_*", "CUDA_LAUNCH_BLOCKING", "PYTHONPATH", "PYTHONHOME"),
+)
+
+_MODULE = "sglang.launch_server"
+# SGLang takes its key only as an argument. This adds it inside the process, where `ps` does not see it.
+_WITH_KEY = (
+    f"import os, runpy, sys; sys.argv.append('--api-key=' + os.environ.pop('{KEY_VARIABLE}')); "
+    f"runpy.run_module('{_MODULE}', run_name='__main__', alter_sys=True)"
+)
+_WATCHDOG_SECONDS = 3000  # a chunk of prefill on the CPU can take minutes
+
+
+def command_line(case: Case, placement: Placement, experts: Experts, weights: Path) -> list[str]:
+    profile = case.profile
+    given = set(flags_in(profile.extra_args))
+    defaults = {flag: value for flag, value in _defaults(case, placement).items() if flag not in given}
+    options = _planned(case, placement, experts, weights) | defaults
+    start = ["-c", _WITH_KEY] if profile.server.api_key_env else ["-m", _MODULE]
+    arguments = (word for flag, value in options.items() for word in _spell(flag, value))
+    return [str(case.runtime.executable), *start, *arguments, *profile.extra_args]
+
+
+def environment(case: Case, placement: Placement, experts: Experts) -> dict[str, str]:
+    model = case.model
+    env = {
+        **visible_gpus(case, [each.gpu.index for each in gpus_in_use(case, placement)]),
+        "PYTHONSAFEPATH": "1",  # or a checkout of sglang in the current folder would be imported
+        # By default /health generates a token, and so fails during a long prefill.
+        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+        **family_of(model).env,
+    }
+    if family_of(model) is DEEPSEEK_V4:
+        env["SGLANG_DSV4_MODE"] = "2604"
+        env["SGLANG_DSV4_2604_SUBMODE"] = "2604B" if model.config.get("swiglu_limit") else "2604A"
+    elif "deepseek" in f"{model.model_type} {model.architecture}".lower() or model.latent:
+        env["SGLANG_APPLY_CONFIG_BACKUP"] = "none"  # or its config is laid over DeepSeek-V4's
+    if model.architecture.endswith("ConditionalGeneration"):
+        env["SGLANG_DISABLE_CUDNN_CHECK"] = "1"
+    if placement.tensor_parallel > 1:
+        env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # the plan is for the smallest GPU
+    if experts.kernel is NVFP4:
+        env["KT_MXFP4_BACKEND"] = "avx2"
+    return env
+
+
+def _planned(case: Case, placement: Placement, experts: Experts, weights: Path) -> dict[str, object]:
+    profile, model = case.profile, case.model
+    nodes = [node.id for node in pool_nodes(case, placement.threadpools)]
+    return {
+        "--model-path": checkpoint_folder(case),
+        "--served-model-name": case.served_name,
+        "--host": profile.server.host,
+        "--port": profile.server.port,
+        "--kt-weight-path": weights,
+        "--kt-method": experts.kernel.name,
+        "--kt-cpuinfer": placement.threads,
+        "--kt-threadpool-count": placement.threadpools,
+        "--kt-numa-nodes": nodes != list(range(len(nodes))) and nodes,
+        "--kt-num-gpu-experts": placement.gpu_experts,
+        "--kt-gpu-prefill-token-threshold": placement.gpu_prefill_threshold or None,
+        "--tensor-parallel-size": placement.tensor_parallel,
+        "--chunked-prefill-size": placement.chunk_size,
+        "--context-length": placement.context,
+        "--max-total-tokens": memory.pool_tokens(case, placement),
+        "--max-running-requests": profile.concurrency,
+        "--cuda-graph-max-bs": profile.concurrency,
+        "--max-mamba-cache-size": model.state_bytes > 0
+        and memory.STATE_SLOTS_PER_REQUEST * profile.concurrency,
+        "--mem-fraction-static": memory.static_fraction(case, placement, experts),
+        # Left unsaid, sparse-attention models get an FP8 cache on Blackwell.
+        "--kv-cache-dtype": (placement.kv_cache != "bf16" or model.index_head_dim > 0) and placement.kv_cache,
+        "--trust-remote-code": profile.trust_remote_code,
+    }
+
+
+def _defaults(case: Case, placement: Placement) -> dict[str, object]:
+    """What `extra_args` may replace."""
+    model = case.model
+    tool_parser, reasoning_parser = parsers(model, _chat_template(model))
+    attention = attention_backend(model, oldest_capability(gpus_in_use(case, placement)))
+    return {
+        "--attention-backend": family_of(model) is not DEEPSEEK_V4 and attention,  # that one sets its own
+        "--tool-call-parser": tool_parser,
+        "--reasoning-parser": reasoning_parser,
+        "--watchdog-timeout": _WATCHDOG_SECONDS,
+        "--enable-p2p-check": placement.tensor_parallel > 1,  # consumer cards claim peer access that fails
+        "--enable-cache-report": True,
+        **family_of(model).arguments,
+    }
+
+
+def _spell(flag: str, value: object) -> Iterable[str]:
+    if value is None or isinstance(value, bool):
+        return [flag] if value else []
+    if isinstance(value, list):
+        return [flag, *map(str, value)]
+    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+
+
+def _chat_template(model: ModelFacts) -> str | None:
+    if model.source.folder is None:
+        return None
+    try:
+        if (file := model.source.folder / "chat_template.jinja").is_file():
+            return file.read_text(encoding="utf-8")
+        return str(json.loads((model.source.folder / "tokenizer_config.json").read_bytes())["chat_template"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

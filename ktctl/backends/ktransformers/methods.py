@@ -1,0 +1,147 @@
+"""kt-kernel's ways of holding experts: what each reads, needs and takes."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from ktctl.backends.interface import Case
+from ktctl.backends.llamacpp.files import Gguf, find_gguf, holder_of, method_of
+from ktctl.backends.placement import Method
+from ktctl.model import ModelFacts
+from ktctl.model.facts import Format, Precision
+
+_ROW_SCALE_BYTES = 4
+_USUAL_GGUF = "Q4_K_M"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One value of --kt-method."""
+
+    name: str
+    weight_bytes: float  # in RAM, with group scales but without row scales
+    step: int  # the hidden size and each pool's slice must be multiples of this
+    since: str | None  # the first kt-kernel with it; None if no wheel has it
+    reads: Format | None = None  # the checkpoint format that it loads as it is
+    loader: str | None = None  # SGLang's function that streams its experts to the GPU
+    needs_avx512: bool = False
+    row_scales: bool = False
+    arithmetic: Literal["int8", "float"] = "float"
+    error: float = 0
+    quantizer: str | None = None  # the extension's class that makes its converted weights
+
+
+def _converted(bits: int, step: int, error: float) -> Kernel:
+    return Kernel(
+        f"AMXINT{bits}",
+        bits / 8,
+        step,
+        "0.4",
+        needs_avx512=True,
+        row_scales=True,
+        arithmetic="int8",
+        error=error,
+        quantizer=f"AMXInt{bits}_MOE",
+    )
+
+
+AMXINT8 = _converted(8, step=64, error=0.02)
+AMXINT4 = _converted(4, step=128, error=0.22)
+RAWINT4 = Kernel("RAWINT4", 0.625, 128, "0.4", Format.COMPRESSED_INT4, "int4", arithmetic="int8")
+GPTQ_INT4 = Kernel("GPTQ_INT4", 0.5625, 128, "0.5.3", Format.GPTQ_INT4)
+MXFP4 = Kernel("MXFP4", 0.625, 32, "0.6.2", Format.MXFP4, "fp8")
+MXFP8 = Kernel("MXFP8", 1.125, 32, "0.6.3", Format.OTHER, "fp8")
+NVFP4 = Kernel("NVFP4", 0.75, 16, "0.7.0.post1", Format.NVFP4)
+LLAMAFILE = Kernel("LLAMAFILE", 0.6, 256, "0.4", arithmetic="int8")
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        Kernel("BF16", 2, 32, "0.5.1", Format.BF16, "bf16"),
+        Kernel("FP8", 1 + 4 / 128**2, 128, "0.5.0", Format.FP8_BLOCK, "fp8"),
+        Kernel("FP8_PERCHANNEL", 1, 32, "0.5.1", Format.FP8_CHANNEL, "fp8_channel", True, row_scales=True),
+        *(RAWINT4, GPTQ_INT4, MXFP4, MXFP8, NVFP4, AMXINT8, AMXINT4, LLAMAFILE),
+        Kernel("MOE_INT8", 1, 1, None, arithmetic="int8", error=AMXINT8.error),
+        Kernel("MOE_INT4", 0.5, 1, None, arithmetic="int8", error=AMXINT4.error),
+        Kernel("SYCL_GPTQ_INT4", 0.5625, 1, None),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A kernel applied to one case's model."""
+
+    kernel: Kernel
+    method: Method
+    step: int
+    streams: bool  # whether layerwise prefill works
+    gguf: Gguf | None = None
+
+
+def native_kernel(precision: Precision) -> Kernel | None:
+    """The kernel that loads a checkpoint's experts as they are."""
+    if precision.label.startswith("mxfp8") or (precision.is_fp8 and precision.block == (1, 32)):
+        return MXFP8
+    if precision.format is Format.FP8_BLOCK and precision.block != (128, 128):
+        return None
+    if precision.format is Format.OTHER or not precision.symmetric or precision.reordered:
+        return None
+    return next((kernel for kernel in KERNELS.values() if kernel.reads is precision.format), None)
+
+
+@lru_cache(maxsize=256)
+def find_experts(case: Case, name: str) -> Experts | None:
+    """By the kernel's name, or by a GGUF type's, which stands for LLAMAFILE on such a file."""
+    model, kernel = case.model, KERNELS.get(name.upper())
+    if kernel not in (None, LLAMAFILE):
+        assert kernel is not None
+        return _from_safetensors(case, kernel)
+    offered = holder_of(case).gguf
+    gguf = find_gguf(case, name if kernel is None else offered[0].type if offered else _USUAL_GGUF)
+    if gguf is None:
+        return None
+    held = method_of(model, gguf)
+    method = _method(model, kernel.name if kernel else held.name, held.expert_bytes, held.error, LLAMAFILE)
+    return Experts(LLAMAFILE, method, LLAMAFILE.step, streams=False, gguf=gguf)
+
+
+def experts_of(case: Case, method: str) -> Experts:
+    experts = find_experts(case, method)
+    assert experts is not None, method
+    return experts
+
+
+def aligned_pools(width: int, step: int, limit: int) -> list[int]:
+    """The pool counts up to `limit` that cut an expert into whole steps."""
+    return [pools for pools in range(1, limit + 1) if width % (pools * step) == 0]
+
+
+def usable_pools(experts: Experts, width: int, limit: int) -> list[int]:
+    if experts.kernel is LLAMAFILE:  # it alone takes uneven slices
+        return [] if width % experts.step else list(range(1, min(limit, width // experts.step) + 1))
+    return aligned_pools(width, experts.step, limit)
+
+
+def has_avx512(isa: frozenset[str]) -> bool:
+    return {"avx512f", "avx512bw"} <= isa
+
+
+def _from_safetensors(case: Case, kernel: Kernel) -> Experts:
+    model, isa = case.model, case.machine.cpu.isa
+    size, step, streams = kernel.weight_bytes, kernel.step, kernel.loader is not None
+    if kernel in (RAWINT4, GPTQ_INT4) and kernel.reads is model.expert_precision.format:
+        group = (model.expert_precision.block or (1, model.expert_width))[1]
+        size = 0.5 + (4 if kernel is RAWINT4 else 8) / group
+        step = max(group, step) if kernel is RAWINT4 else group
+    if kernel is RAWINT4 and "avx_vnni" in isa and not has_avx512(isa):
+        size, streams = 1.19, False  # that kernel widens the weights to bytes
+    if kernel.row_scales:
+        size += _ROW_SCALE_BYTES * (2 * model.expert_width + model.hidden_size) / model.expert_parameters
+    return Experts(kernel, _method(model, kernel.name, size, kernel.error, kernel), step, streams)
+
+
+def _method(model: ModelFacts, name: str, expert_bytes: float, error: float, kernel: Kernel) -> Method:
+    """The GPUs load from the checkpoint itself, at its own precision, whatever the CPU holds."""
+    note = "AMXINT4 has about ten times AMXINT8's layer error." if kernel is AMXINT4 else ""
+    gpu_bytes, dense_bytes = model.expert_precision.bits / 8, model.dense_precision.bits / 8
+    return Method(name, expert_bytes, gpu_bytes, dense_bytes, error, kernel.arithmetic, note)

@@ -1,0 +1,85 @@
+"""Where kt-kernel's threads run. It pins a pool's thread j to core j of the pool's node."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+from ktctl.backends.interface import Case
+from ktctl.backends.ktransformers import rules
+from ktctl.backends.placement import Placement
+from ktctl.engine.config import Pool
+from ktctl.findings import Finding
+from ktctl.machine import NumaNode
+from ktctl.machine.cpulist import format_cpulist
+from ktctl.units import format_bytes
+
+_SPINNING_HELPERS = 2  # the dispatcher and its caller
+
+
+def pool_nodes(case: Case, threadpools: int) -> list[NumaNode]:
+    by_id = {node.id: node for node in case.machine.nodes}
+    return [by_id[node.id] for node in islice(cycle(case.share.nodes), threadpools)]
+
+
+def best_threads(case: Case, threadpools: int) -> int:
+    nodes, share = pool_nodes(case, threadpools), case.share
+    per_pool = min(_fast_cores(node) // nodes.count(node) for node in nodes)
+    limit = min(share.max_threads, _cpu_time(case) - _SPINNING_HELPERS)
+    return max(1, min(per_pool, limit // threadpools)) * threadpools
+
+
+def assign_pools(case: Case, placement: Placement) -> list[Pool]:
+    each, extra = divmod(placement.threads, placement.threadpools)
+    pools = []
+    for index, node in enumerate(pool_nodes(case, placement.threadpools)):
+        first_cpus = [core.cpus[0] for core in node.cores]
+        cpus = first_cpus + [cpu for core in node.cores for cpu in core.cpus[1:]]
+        pools.append(Pool(node.id, tuple(islice(cycle(cpus), each + (index < extra)))))
+    return pools
+
+
+def check_pools(case: Case, placement: Placement) -> Iterator[Finding]:
+    nodes = pool_nodes(case, placement.threadpools)
+    ids = sorted({node.id for node in nodes})
+    if ids != list(range(len(ids))):
+        yield rules.NODE_IDS.finding(
+            f"The pools would run on nodes {format_cpulist(ids)}, but kt-kernel binds their memory to nodes "
+            f"{format_cpulist(range(len(ids)))}."
+        )
+    free_cores = {node.id: len(node.cores) for node in case.share.nodes}
+    if shared := [node.id for node in nodes if free_cores[node.id] < len(node.cores)]:
+        message = (
+            f"Another deployment has cores of node {format_cpulist(shared)}, which kt-kernel would take too."
+        )
+        yield rules.SHARED_CORES.finding(message)
+    if idle := case.share.nodes[placement.threadpools :]:
+        yield rules.IDLE_NODES.finding(
+            f"With {placement.threadpools} of {len(case.share.nodes)} NUMA nodes in use, nodes "
+            f"{', '.join(str(node.id) for node in idle)} sit idle: "
+            f"{sum(len(node.cores) for node in idle)} cores "
+            f"and {format_bytes(sum(node.memory_bytes for node in idle))}."
+        )
+    yield from _check_threads(case, placement, min(len(node.cores) for node in nodes))
+
+
+def _check_threads(case: Case, placement: Placement, cores: int) -> Iterator[Finding]:
+    per_pool, cpus = -(-placement.threads // placement.threadpools), _cpu_time(case)
+    if per_pool <= cores and placement.threads + _SPINNING_HELPERS <= cpus:
+        return
+    best = best_threads(case, placement.threadpools)
+    changes = {"placement.threads": best} if best != placement.threads else None
+    if per_pool > cores:
+        message = f"A pool has {per_pool} threads on a node of {cores} physical cores."
+        yield rules.POOL_THREADS.finding(message, changes=changes)
+    else:
+        message = (
+            f"{placement.threads} workers leave fewer than 2 of {cpus} CPUs for the threads that feed them."
+        )
+        yield rules.NO_SPARE_CPUS.finding(message, changes=changes)
+
+
+def _fast_cores(node: NumaNode) -> int:
+    return sum(core.kind == "performance" for core in node.cores) or len(node.cores)
+
+
+def _cpu_time(case: Case) -> int:
+    return min(case.share.logical_cpus, int(case.machine.cpu.quota or case.share.logical_cpus))

@@ -1,0 +1,143 @@
+"""llama.cpp behind the backend interface."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from ktctl.backends import storage
+from ktctl.backends.interface import Api, Backend, Case, Launch
+from ktctl.backends.inventory import ExistingWeights, Runtime
+from ktctl.backends.ledger import DiskItem, Item, Ledger
+from ktctl.backends.llamacpp import binary, building, checks, command, encoder, memory
+from ktctl.backends.llamacpp.files import find_gguf, gguf_of, holder_of, inspect_gguf, method_of
+from ktctl.backends.llamacpp.options import binary_of
+from ktctl.backends.placement import Choices, Method, Placement
+from ktctl.findings import Finding
+from ktctl.model import ModelFacts
+from ktctl.model.facts import Format
+from ktctl.profile import Profile
+from ktctl.progress import Progress
+from ktctl.units import GIB
+
+_MADE_TYPES = ("Q8_0", "Q6_K", "Q4_K_M")
+_CONVERTER_RAM = GIB
+
+
+class LlamaCpp(Backend):
+    name = "llama.cpp"
+    api = Api(uncached_fields={"cache_prompt": False}, key_variable=command.KEY_VARIABLE)
+    planned_flags = command.PLANNED_FLAGS
+    dropped_variables = command.DROPPED_VARIABLES
+
+    def expected_runtime(self, profile: Profile) -> Runtime:
+        return binary.expected_binary(profile)
+
+    def methods(self, case: Case) -> Sequence[Method]:
+        """A GGUF that is there already, or else what can be made."""
+        offered = (self.find_method(case, variant.type) for variant in holder_of(case).gguf)
+        if known := [method for method in offered if method]:
+            return sorted(known, key=lambda method: method.expert_bytes)
+        precision = case.model.expert_precision
+        names = ("MXFP4",) if precision.format is Format.MXFP4 else _MADE_TYPES
+        if precision.is_float:
+            names = (*names, "BF16")
+        return [method_of(case.model, gguf_of(case, name)) for name in names]
+
+    def find_method(self, case: Case, name: str) -> Method | None:
+        gguf = find_gguf(case, name)
+        return method_of(case.model, gguf) if gguf else None
+
+    def choices(self, case: Case, method: Method) -> Sequence[Choices]:
+        pools, caches = [len(case.share.nodes)], ("f16", "q8_0")
+        on_cpu = Choices(False, pools, (512, 256), caches)
+        if not case.share.gpus or binary_of(case).sees_gpus is False:
+            return [on_cpu]
+        return [Choices(True, pools, (2048, 4096, 1024, 512), caches, gpu_fill="gpu_expert_layers"), on_cpu]
+
+    def threads(self, case: Case, threadpools: int, on_gpu: bool) -> int:
+        """Every thread waits for the slowest, so efficiency cores are left out."""
+        nodes = {node.id: node for node in case.share.spread_nodes(threadpools)}
+        cores = [core for node in nodes.values() for core in node.cores]
+        fast = sum(core.kind == "performance" for core in cores)
+        return min(fast or len(cores), case.share.max_threads)
+
+    def check(self, case: Case, placement: Placement) -> Iterable[Finding]:
+        return checks.check(case, placement)
+
+    def ledger(self, case: Case, placement: Placement) -> Ledger:
+        disk, conversion_ram = _preparation(case, placement.method)
+        return Ledger(
+            memory.ram_items(case, placement), memory.vram_items(case, placement), disk, conversion_ram
+        )
+
+    def reasons(self, case: Case, placement: Placement) -> Mapping[str, str]:
+        return {
+            "threadpools": "llama.cpp has one pool of threads; this is how many NUMA nodes it spans.",
+            "tensor_parallel": "llama.cpp gives each GPU whole layers.",
+            "gpu_prefill_threshold": "llama.cpp decides by itself when a GPU takes over prefill.",
+        }
+
+    def launch(self, case: Case, placement: Placement) -> Launch:
+        gguf, stored = gguf_of(case, placement.method), None
+        model_file = gguf.path
+        if model_file is None:
+            stored = storage.conversion_folder(case, encoder.recipe_for(gguf.quant))
+            model_file = stored / encoder.MODEL_FILE
+        cpus = [cpu for pool in self.pools(case, placement) for cpu in pool.cpus]
+        gpus = memory.vram_items(case, placement)
+        env = storage.visible_gpus(case, gpus) if case.machine.gpus else {}
+        return Launch(command.command_line(case, placement, model_file, cpus), env, stored)
+
+    def find_runtime(self, profile: Profile) -> Runtime:
+        return binary.find_binary(profile)
+
+    def inspect_weights(self, path: Path, model: ModelFacts) -> ExistingWeights | None:
+        return inspect_gguf(path, model)
+
+    def install_runtime(self, case: Case, placement: Placement, progress: Progress) -> Runtime:
+        if case.runtime.installed:
+            return case.runtime
+        building.build_server(case.profile, progress)
+        return binary.find_binary(case.profile)
+
+    def prepare_weights(self, case: Case, placement: Placement, progress: Progress) -> None:
+        from ktctl.weights.download import download, download_gguf
+        from ktctl.weights.store import Store
+
+        gguf, model = gguf_of(case, placement.method), case.model
+        if gguf.variant:
+            download_gguf(gguf.holder, gguf.variant, progress)
+            return
+        store, folder = Store(case.profile.weights.store), storage.checkpoint_folder(case)
+        making = encoder.GgufEncoder(model, gguf.quant, folder, binary_of(case).quantizer, placement.threads)
+        if not store.is_ready(model.source, making):
+            building.install_converter(progress)
+            download(model, progress)
+        store.convert(model.source, making, progress)
+
+
+@lru_cache(maxsize=256)
+def _preparation(case: Case, method: str) -> tuple[Sequence[DiskItem], Sequence[Item]]:
+    """The disk that the GGUF and the programs take, and the RAM that making the GGUF does."""
+    gguf, model = gguf_of(case, method), case.model
+    disk = [] if case.runtime.installed else [DiskItem("llama.cpp build", building.BUILD_BYTES, "runtime")]
+    if gguf.variant:
+        return disk + gguf.downloads, ()
+    *wide, final = encoder.parts_for(model, gguf.quant)
+    recipe = encoder.recipe_for(gguf.quant)
+    stored = case.inventory.stored.get(storage.conversion_folder(case, recipe), 0)
+    # What is stored is either the result or the wide file, which is much larger.
+    wide_is_done = bool(wide) and abs(stored - wide[0].size) < abs(stored - final.size)
+    if stored and not wide_is_done:
+        return [*disk, storage.conversion_item(case, recipe, stored)], ()
+    disk += [storage.checkpoint_item(case), DiskItem(f"{method} weights", final.size, "store")]
+    disk += [
+        DiskItem("BF16 GGUF, until quantized", part.size, "store", min(stored, part.size)) for part in wide
+    ]
+    disk.append(DiskItem("llama.cpp's converter", building.converter_bytes(), "runtime"))
+    # Both programs hold one layer's stacked matrix in float32, beside its source and its result.
+    tensor = model.num_experts * model.hidden_size * model.expert_width
+    return disk, [Item("one tensor of all experts", 10 * tensor), Item("converter", _CONVERTER_RAM)]
+
+
+BACKEND = LlamaCpp()

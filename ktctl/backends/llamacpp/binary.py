@@ -1,0 +1,149 @@
+"""A llama-server binary: finding one, and asking it what it can do. Its version number says little."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ktctl.backends import installs
+from ktctl.backends.inventory import Runtime
+from ktctl.backends.llamacpp import building, rules
+from ktctl.profile import Profile
+
+SERVER = "llama-server"
+OLDEST_CHECKED_BUILD = 9222
+_SMALLEST_REAL_BUILD = 1000  # a tree without git history reports 0 or 1
+_ANSWER_SECONDS = 60
+_OPTION_NAMES = re.compile(r"^(-[\w-]+(?:,\s+-[\w-]+)*)(.*)", re.MULTILINE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binary(Runtime):
+    """None stands for what could not be read, as when it is not built yet."""
+
+    flags: frozenset[str] | None = None
+    flash_takes_value: bool | None = None
+    cpu_features: frozenset[str] | None = None  # as its start-up line spells them: AVX2, AVX512_VNNI
+    sees_gpus: bool | None = None
+    has_quantizer: bool = True
+
+    @property
+    def quantizer(self) -> Path:
+        return _quantizer_beside(self.executable)
+
+    @property
+    def build(self) -> int | None:
+        return parse_build(self.version)
+
+    def is_before(self, build: int) -> bool:
+        return self.build is not None and self.build < build
+
+    def has(self, flag: str) -> bool:
+        """Of a flag that was added at some point. An old build that cannot be asked is taken to lack it."""
+        return not self.is_before(OLDEST_CHECKED_BUILD) if self.flags is None else flag in self.flags
+
+
+def parse_build(version: str) -> int | None:
+    match = re.fullmatch(r"[bB]?(\d{1,7})", version)
+    return int(match[1]) if match else None
+
+
+def expected_binary(profile: Profile) -> Binary:
+    path, version = profile.runtime.path, profile.runtime.version
+    if path:
+        return Binary(version or "unknown", path, installed=True)
+    return Binary(version or building.VERSION, building.server_path(profile), installed=False)
+
+
+def find_binary(profile: Profile) -> Binary:
+    """`runtime.path`, or else the one that ktctl built, or else the one on PATH."""
+    expected, pinned = expected_binary(profile), profile.runtime.version
+    wants_source = (pinned or "").lower().startswith("source")
+    on_path = None if wants_source else shutil.which(SERVER)
+    if profile.runtime.path:
+        found = inspect_binary(profile.runtime.path)
+    elif installs.is_installed(expected.executable.parents[1]) and (wants_source or not (pinned and on_path)):
+        found = replace(inspect_binary(expected.executable), version=building.VERSION)
+    elif on_path:
+        found = inspect_binary(Path(on_path).absolute())
+    else:
+        return replace(expected, findings=tuple(building.check_tools(profile)))
+    if (build := parse_build(pinned or "")) is None or found.build == build:
+        return found
+    if found.version == "unknown":
+        return replace(found, version=str(build))
+    finding = rules.BUILD_UNAVAILABLE.finding(
+        f"runtime.version is {pinned}, but {found.executable} is {found.version}.",
+        fix="Set runtime.version to auto. If the lock file holds that version, run `ktctl up --update`.",
+        changes={"runtime.version": None},
+    )
+    return replace(found, findings=(*found.findings, finding))
+
+
+def inspect_binary(path: Path) -> Binary:
+    """`path` is the binary, its folder, or the folder above that."""
+    candidates = (
+        (path / SERVER, path / "bin" / SERVER, path / "build/bin" / SERVER) if path.is_dir() else (path,)
+    )
+    server = next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
+    usage = _ask(server, "--help")
+    options = [(re.split(r",\s+", names), rest) for names, rest in _OPTION_NAMES.findall(usage)]
+    flags = frozenset(name for names, _ in options for name in names)
+    if not {"--port", "--ctx-size"} <= flags:
+        message = f"{server} is not a working llama-server."
+        finding = rules.NOT_FOUND.finding(message, evidence=usage.splitlines()[-3:])
+        return Binary("unknown", server, True, (finding,))
+    devices = _ask(server, "--list-devices") if "--list-devices" in flags else None
+    return Binary(
+        _version(server),
+        server,
+        installed=True,
+        flags=flags,
+        flash_takes_value=any("--flash-attn" in names and "on|off" in rest for names, rest in options),
+        has_quantizer=_quantizer_beside(server).is_file(),
+        cpu_features=_cpu_features(server, flags),
+        sees_gpus=None if devices is None else bool(re.search(r"^\s+\w+\d: .* MiB", devices, re.MULTILINE)),
+    )
+
+
+def _quantizer_beside(server: Path) -> Path:
+    return server.resolve().with_name("llama-quantize")
+
+
+def _ask(server: Path, *arguments: str) -> str:
+    """Whatever it prints, or why it could not run."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    try:
+        done = subprocess.run(
+            [server, *arguments],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_ANSWER_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return done.stdout.decode(errors="replace")
+
+
+def _version(server: Path) -> str:
+    match = re.search(r"^version: (?:(\d+) \(|.*\(build (\d+))", _ask(server, "--version"), re.MULTILINE)
+    if match and (build := int(match[1] or match[2])) >= _SMALLEST_REAL_BUILD:
+        return str(build)
+    # conda's binary calls itself build 1, but its package knows.
+    packages = server.resolve().parent.parent.glob("conda-meta/llama.cpp-*.json")
+    return next((package.name.split("-")[1] for package in packages), "unknown")
+
+
+def _cpu_features(server: Path, flags: frozenset[str]) -> frozenset[str] | None:
+    """It names them as it starts, before it finds that there is no such model."""
+    with tempfile.TemporaryDirectory() as folder:
+        verbose = ("--verbosity", "4") if "--verbosity" in flags else ()
+        log = _ask(server, "--model", f"{folder}/none.gguf", "--host", f"{folder}/none.sock", *verbose)
+    line = re.search(r"system_info:.*", log)
+    return frozenset(re.findall(r"(\w+) = 1\b", line[0])) if line else None

@@ -1,0 +1,125 @@
+"""llama.cpp's rules applied to a placement."""
+
+from collections.abc import Iterator
+
+from ktctl.backends.arguments import flags_in, unknown_flags, value_of
+from ktctl.backends.interface import Case
+from ktctl.backends.llamacpp import building, memory, rules
+from ktctl.backends.llamacpp.binary import Binary
+from ktctl.backends.llamacpp.encoder import needs_quantizer
+from ktctl.backends.llamacpp.files import Gguf, gguf_of
+from ktctl.backends.llamacpp.options import Options, options_for
+from ktctl.backends.llamacpp.quants import REPACKED_TYPES
+from ktctl.backends.placement import Placement
+from ktctl.findings import Finding, Severity
+from ktctl.machine import Machine
+from ktctl.model.facts import Format
+
+_AUTO_METHOD = {"placement.method": None}
+_PLAIN_CACHE = {"placement.kv_cache": "f16"}
+_FIRST_WITH_REPACK_FIX = 5716
+_BUILD_WITH_CACHE_ABORT = 9222
+_VECTOR_SETS = {"avx2": "AVX2", "asimd": "NEON"}  # as the CPU and as llama.cpp name them
+_TOOL_FLAGS = frozenset({"--tools", "--agent", "-ag"})
+
+
+def check(case: Case, placement: Placement) -> Iterator[Finding]:
+    gguf, options = gguf_of(case, placement.method), options_for(case, placement.on_gpu)
+    yield from _check_build(case, placement, gguf, options)
+    yield from _check_source(case, gguf, options.binary)
+    yield from _check_cache(case, placement, options)
+    yield from _check_arguments(case, placement, options.binary)
+    yield from check_binary(options.binary, case.machine)
+
+
+def check_binary(binary: Binary, machine: Machine) -> Iterator[Finding]:
+    if missing := missing_vector_set(binary, machine):
+        yield rules.NO_VECTOR_CODE.finding(
+            f"{binary.executable} has no {missing} code, which this CPU runs. "
+            "It is up to ten times slower for it."
+        )
+    if machine.gpus and binary.sees_gpus is False:
+        yield rules.NO_GPU_CODE.finding(f"{binary.executable} sees no GPU, so the plan uses none.")
+
+
+def missing_vector_set(binary: Binary, machine: Machine) -> str | None:
+    wanted = (name for flag, name in _VECTOR_SETS.items() if flag in machine.cpu.isa)
+    return next(
+        (name for name in wanted if binary.cpu_features is not None and name not in binary.cpu_features), None
+    )
+
+
+def _check_build(case: Case, placement: Placement, gguf: Gguf, options: Options) -> Iterator[Finding]:
+    binary = options.binary
+    on_cpu = placement.gpu_expert_layers < len(case.model.moe_layers)
+    if (
+        on_cpu
+        and binary.is_before(_FIRST_WITH_REPACK_FIX)
+        and REPACKED_TYPES & set(gguf.contents.expert_types)
+    ):
+        yield rules.REPACK_ASSERT.finding(
+            f"Build {binary.build} aborts on {gguf.quant.name} experts when a batch has fewer "
+            "tokens than the "
+            f"model has experts ({case.model.num_experts}). Build {_FIRST_WITH_REPACK_FIX} fixed it.",
+            changes={"runtime.version": None, "runtime.path": None},
+        )
+    if placement.on_gpu and on_cpu and binary.flags and "--override-tensor" not in binary.flags:
+        yield rules.UNKNOWN_FLAG.finding(f"{binary.executable} is too old to keep experts on the CPU (-ot).")
+    if not binary.installed and not building.VERSION.startswith(binary.version.lower()):
+        yield rules.BUILD_UNAVAILABLE.finding(
+            f"ktctl compiles {building.VERSION} only; {binary.version} has to be installed by hand.",
+            severity=None if case.machine.is_local else Severity.WARNING,
+            changes={"runtime.version": None},
+        )
+    if case.model.latent and not memory.has_latent_cache(gguf, binary):
+        yield rules.FULL_LATENT_CACHE.finding()
+
+
+def _check_source(case: Case, gguf: Gguf, binary: Binary) -> Iterator[Finding]:
+    if gguf.variant:
+        return
+    name, holder, precision = gguf.quant.name, gguf.holder, case.model.expert_precision
+    if holder.gguf_only:
+        offered = ", ".join(variant.type for variant in holder.gguf)
+        yield rules.WEIGHTS_MISMATCH.finding(
+            f"{holder.source.name} has {offered}, not {name}.", changes=_AUTO_METHOD
+        )
+    elif not gguf.quant.makeable:
+        yield rules.NEEDS_GGUF.finding(f"ktctl cannot make {name} from a checkpoint.", changes=_AUTO_METHOD)
+    elif precision.format is Format.OTHER:
+        yield rules.NEEDS_GGUF.finding(f"llama.cpp's converter does not read {precision.label} checkpoints.")
+    elif precision.format is Format.MXFP4 and name != "MXFP4":
+        message = f"llama.cpp's converter keeps MXFP4 experts as they are, so it cannot make {name}."
+        yield rules.NEEDS_GGUF.finding(message, changes=_AUTO_METHOD)
+    elif needs_quantizer(gguf.quant) and binary.flags and not binary.has_quantizer:
+        yield rules.NOT_FOUND.finding(f"Making {name} needs {binary.quantizer}, which is not there.")
+
+
+def _check_cache(case: Case, placement: Placement, options: Options) -> Iterator[Finding]:
+    kind, binary, model = placement.kv_cache, options.binary, case.model
+    if kind not in memory.KV_ELEMENT_BYTES:
+        message = f"kv_cache is {kind}; llama.cpp takes {', '.join(memory.KV_ELEMENT_BYTES)}."
+        yield rules.BAD_VALUE.finding(message, changes={"placement.kv_cache": None})
+    elif memory.KV_ELEMENT_BYTES[kind] < 2:
+        if not options.flash_attention:
+            yield rules.V_CACHE_NEEDS_FLASH.finding(changes=_PLAIN_CACHE)
+        elif model.head_dim % 32 or model.value_head_dim % 32:
+            message = f"A {kind} cache needs heads that are a multiple of 32 wide, not {model.head_dim}."
+            yield rules.BAD_VALUE.finding(message, changes=_PLAIN_CACHE)
+        elif binary.build == _BUILD_WITH_CACHE_ABORT and missing_vector_set(binary, case.machine):
+            yield rules.QUANTIZED_CACHE_ON_CPU.finding(changes=_PLAIN_CACHE)
+
+
+def _check_arguments(case: Case, placement: Placement, binary: Binary) -> Iterator[Finding]:
+    extra = case.profile.extra_args
+    if placement.tensor_parallel > 1 or value_of(extra, "--split-mode", "-sm") not in (None, "layer"):
+        yield rules.ROW_SPLIT.finding(
+            changes={"placement.tensor_parallel": None} if placement.tensor_parallel > 1 else None
+        )
+    for flag in unknown_flags(extra, binary.flags):
+        if flag.replace("_", "-") not in (binary.flags or ()):
+            yield rules.UNKNOWN_FLAG.finding(f"{binary.executable} has no {flag}.")
+    if _TOOL_FLAGS.intersection(flags_in(extra)):
+        yield rules.SERVER_TOOLS.finding()
+    if not case.profile.server.api_key_env:
+        yield rules.OPEN_TO_BROWSERS.finding()

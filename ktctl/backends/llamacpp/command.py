@@ -1,0 +1,104 @@
+"""llama-server's command line, in the flags that this binary has."""
+
+from pathlib import Path
+
+from ktctl.backends.arguments import flags_in
+from ktctl.backends.interface import Case
+from ktctl.backends.llamacpp import memory
+from ktctl.backends.llamacpp.options import Options, options_for
+from ktctl.backends.placement import Placement
+
+KEY_VARIABLE = "LLAMA_API_KEY"
+PLANNED_FLAGS = {
+    flag: key
+    for key, flags in {
+        "model": "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo",
+        "context": "-c --ctx-size",
+        "concurrency": "-np --parallel",
+        "placement.threads": "-t --threads",
+        "placement.chunk_size": "-ub --ubatch-size -b --batch-size",
+        "placement.kv_cache": "-ctk --cache-type-k -ctv --cache-type-v",
+        "placement.gpu_expert_layers": "-ngl --gpu-layers --n-gpu-layers -cmoe --cpu-moe -ncmoe --n-cpu-moe "
+        "-ot --override-tensor -fit --fit",
+        "resources.gpus": "-ts --tensor-split -dev --device -mg --main-gpu",
+        "resources.numa_nodes": "--numa -C --cpu-mask -Cr --cpu-range",
+        "server.host": "--host",
+        "server.port": "--port",
+        "server.api_key_env": "--api-key --api-key-file",
+        "server.served_name": "-a --alias",
+    }.items()
+    for flag in flags.split()
+}
+DROPPED_VARIABLES = ("LLAMA_*", "GGML_*", "OMP_*", "GOMP_*", "CUDA_LAUNCH_BLOCKING")
+
+_ALL_LAYERS = "999"
+_LOGICAL_BATCH = 2048
+
+
+def command_line(case: Case, placement: Placement, model_file: Path, cpus: list[int]) -> list[str]:
+    profile, options = case.profile, options_for(case, placement.on_gpu)
+    return [
+        str(options.binary.executable),
+        *("--model", str(model_file), "--alias", case.served_name),
+        *("--host", profile.server.host, "--port", str(profile.server.port)),
+        # The context is divided among the slots.
+        *("--ctx-size", str(memory.slot_tokens(placement.context) * profile.concurrency)),
+        *("--parallel", str(profile.concurrency)),
+        *("--batch-size", str(max(placement.chunk_size, _LOGICAL_BATCH))),
+        *("--ubatch-size", str(placement.chunk_size)),
+        *("--cache-type-k", placement.kv_cache, "--cache-type-v", placement.kv_cache),
+        *("--threads", str(placement.threads)),
+        *_cpu_arguments(case, placement, cpus),
+        *_gpu_arguments(case, placement, options),
+        *_defaults(case, options),
+        *profile.extra_args,
+    ]
+
+
+def _cpu_arguments(case: Case, placement: Placement, cpus: list[int]) -> list[str]:
+    nodes = len(case.machine.cpu_nodes)
+    if len(case.share.cores) < case.machine.physical_cores or placement.threadpools < nodes:
+        return ["--cpu-mask", f"{sum(1 << cpu for cpu in set(cpus)):x}", "--cpu-strict", "1"]
+    return ["--numa", "distribute"] if nodes > 1 else []
+
+
+def _gpu_arguments(case: Case, placement: Placement, options: Options) -> list[str]:
+    if not (placement.on_gpu and case.share.gpus):
+        return ["--gpu-layers", "0", *(("--device", "none") if options.binary.has("--device") else ())]
+    arguments = ["--gpu-layers", _ALL_LAYERS]
+    shares = [len(layers) for layers in memory.spread(case, placement).layers]
+    if len(shares) > 1:
+        shares[-1] += 1  # the output layer counts as one
+        arguments += ["--tensor-split", ",".join(map(str, shares))]
+    on_gpu = memory.gpu_expert_layers(case, placement)
+    on_cpu = [layer for layer in case.model.moe_layers if layer not in on_gpu]
+    if not on_cpu:
+        return arguments
+    if options.binary.has("--n-cpu-moe") and min(on_gpu, default=on_cpu[-1]) >= on_cpu[-1]:
+        return [*arguments, "--n-cpu-moe", str(on_cpu[-1] + 1)]
+    return [*arguments, "--override-tensor", rf"blk\.({'|'.join(map(str, on_cpu))})\.ffn_.*_exps=CPU"]
+
+
+def _defaults(case: Case, options: Options) -> list[str]:
+    """Each is left out if the binary lacks it, or `extra_args` has it or a flag listed beside it."""
+    binary, given = options.binary, set(flags_in(case.profile.extra_args))
+    takes_value = binary.has("--fit") if binary.flash_takes_value is None else binary.flash_takes_value
+    wanted = [
+        (["--fit", "off"], ""),
+        (["--cache-ram", "0"], "-cram"),  # 8 GiB by default, on top of everything else
+        (["--ctx-checkpoints", str(memory.CHECKPOINTS)], "-ctxcp --swa-checkpoints"),
+        (["--jinja"], "--no-jinja"),
+        (["--metrics"], ""),
+        (["--no-webui"], "--webui --ui --no-ui"),
+        (["--offline"], ""),
+    ]
+    if not options.repacks:
+        wanted.append((["--no-repack"], "-nr"))
+    chosen = [(words, others) for words, others in wanted if binary.has(words[0])]
+    chosen.append((["--flash-attn", "on"] if takes_value else ["--flash-attn"], "-fa"))
+    if not options.maps:
+        unmapped = ["--load-mode", "none"] if binary.has("--load-mode") else ["--no-mmap"]
+        chosen.append((unmapped, "--no-mmap --load-mode -lm"))
+    return [
+        word for words, others in chosen if given.isdisjoint([words[0], *others.split()]) for word in words
+    ]

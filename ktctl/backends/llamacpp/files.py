@@ -1,0 +1,108 @@
+"""The GGUF that a plan serves: one of the model's own, the one at `weights.path`, or one still to be made."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from ktctl.backends.interface import Case
+from ktctl.backends.inventory import ExistingWeights
+from ktctl.backends.ledger import DiskItem
+from ktctl.backends.llamacpp import rules
+from ktctl.backends.llamacpp.quants import Quant, estimate_contents, find_quant, quant_of
+from ktctl.backends.placement import Method
+from ktctl.findings import Finding, KtctlError
+from ktctl.model import ModelFacts
+from ktctl.model.facts import Format, GgufContents, GgufVariant
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExistingGguf(ExistingWeights):
+    facts: ModelFacts | None  # None if the files cannot be read
+
+
+@dataclass(frozen=True)
+class Gguf:
+    quant: Quant
+    contents: GgufContents
+    holder: ModelFacts  # what describes the folder or repository that would have it
+    variant: GgufVariant | None  # None if it is not there
+
+    @property
+    def path(self) -> Path | None:
+        """Of its first split."""
+        if self.variant is None or self.holder.source.folder is None:
+            return None
+        return self.holder.source.folder / self.variant.files[0].name
+
+    @property
+    def downloads(self) -> list[DiskItem]:
+        if self.variant is None or self.holder.source.repo is None:
+            return []
+        size = self.variant.bytes
+        return [DiskItem(f"{self.quant.name} GGUF", size, "hub", size - self.variant.download_bytes)]
+
+
+def holder_of(case: Case) -> ModelFacts:
+    facts = case.existing.facts if isinstance(case.existing, ExistingGguf) else None
+    return facts or case.model
+
+
+@lru_cache(maxsize=256)
+def find_gguf(case: Case, name: str) -> Gguf | None:
+    holder, quant = holder_of(case), find_quant(name)
+    for variant in holder.gguf:
+        if variant.type.upper() == name.upper() or (quant and find_quant(variant.type) == quant):
+            if variant.contents:
+                return Gguf(quant or quant_of(variant.contents), variant.contents, holder, variant)
+            if quant:
+                return Gguf(quant, estimate_contents(case.model, quant), holder, variant)
+    return Gguf(quant, estimate_contents(case.model, quant), holder, None) if quant else None
+
+
+def gguf_of(case: Case, method: str) -> Gguf:
+    gguf = find_gguf(case, method)
+    assert gguf is not None, method
+    return gguf
+
+
+def method_of(model: ModelFacts, gguf: Gguf) -> Method:
+    contents, parameters = gguf.contents, model.parameters
+    expert_bytes = sum(contents.expert_bytes) / parameters.routed_experts
+    read_bytes = sum(contents.dense_bytes) + (contents.head_bytes or contents.embedding_bytes)
+    native = model.expert_precision.format is Format.MXFP4 and gguf.quant.base == "MXFP4"
+    return Method(
+        name=gguf.quant.name,
+        expert_bytes=expert_bytes,
+        gpu_expert_bytes=expert_bytes,
+        dense_bytes=read_bytes / (parameters.dense_layers + (parameters.head or parameters.embeddings)),
+        error=0 if native else gguf.quant.error,
+        arithmetic="float" if gguf.quant.is_float else "int8",
+    )
+
+
+def inspect_gguf(path: Path, model: ModelFacts) -> ExistingGguf | None:
+    """A GGUF file, or a folder with one or more. None if `path` is neither."""
+    from ktctl.model.describe import describe_model
+    from ktctl.model.inspect import check_files
+
+    if not (path.suffix.lower() == ".gguf" or (path.is_dir() and any(path.rglob("*.gguf")))):
+        return None
+    try:
+        facts = describe_model(str(path))
+    except KtctlError as error:
+        return ExistingGguf(method=None, findings=error.findings, facts=None)
+    findings = (*_other_model(path, facts, model), *check_files(path))
+    return ExistingGguf(
+        None, min((each.bytes for each in facts.gguf), default=0), None, findings, facts=facts
+    )
+
+
+def _other_model(path: Path, held: ModelFacts, wanted: ModelFacts) -> list[Finding]:
+    def shape(model: ModelFacts) -> str:
+        experts = f"{model.num_experts} experts of {model.hidden_size} x {model.expert_width}"
+        return f"{len(model.moe_layers)} layers with {experts}"
+
+    if shape(held) == shape(wanted):
+        return []
+    message = f"{path} has {shape(held)}, but {wanted.source.name} has {shape(wanted)}."
+    return [rules.WEIGHTS_MISMATCH.finding(message, fix="Point weights.path at a GGUF of this model.")]

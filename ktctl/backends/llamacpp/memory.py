@@ -1,0 +1,202 @@
+"""What llama-server allocates, and which GPU gets which layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ktctl.backends.arguments import value_of
+from ktctl.backends.interface import Case
+from ktctl.backends.ledger import Item, total
+from ktctl.backends.llamacpp.binary import Binary
+from ktctl.backends.llamacpp.files import Gguf, gguf_of
+from ktctl.backends.llamacpp.options import Options, options_for
+from ktctl.backends.llamacpp.quants import REPACKED_TYPES
+from ktctl.backends.placement import Placement
+from ktctl.model.facts import Layer
+from ktctl.units import GIB, MIB
+
+KV_ELEMENT_BYTES = {
+    "f16": 2,
+    "bf16": 2,
+    "f32": 4,
+    "q8_0": 34 / 32,
+    "q5_1": 24 / 32,
+    "q5_0": 22 / 32,
+    "q4_1": 20 / 32,
+    "q4_0": 18 / 32,
+    "iq4_nl": 18 / 32,
+}
+CHECKPOINTS = 4  # of windows and recurrent state, for each slot; the server's default is 32
+
+# Rounded up from the builds of April 2025 and January 2026 that made these changes.
+_FIRST_WITH_LATENT_CACHE = 5200
+_FIRST_WITHOUT_LATENT_VALUES = 7900
+_KV_PADDING = 256
+_CUDA_RUNTIME = 512 * MIB
+_CUDA_HOST_RAM = 768 * MIB
+_SERVER_RAM = 64 * MIB
+_VOCABULARY_ENTRY = 400
+_FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Whole layers over the GPUs, by position in the share. The output layer is on the last."""
+
+    layers: Sequence[range]
+    items: Sequence[Sequence[Item]]  # all but routed experts
+    expert_order: Sequence[tuple[int, int]]  # (GPU, layer): the first n are where n expert layers go
+
+
+def has_latent_cache(gguf: Gguf, binary: Binary) -> bool:
+    return gguf.contents.latent_cache and not binary.is_before(_FIRST_WITH_LATENT_CACHE)
+
+
+def slot_tokens(context: int) -> int:
+    return -(-context // _KV_PADDING) * _KV_PADDING
+
+
+def ram_items(case: Case, placement: Placement) -> list[Item]:
+    gguf, options = gguf_of(case, placement.method), options_for(case, placement.on_gpu)
+    contents, sizes = gguf.contents, _sizes(case, _Shape.of(placement))
+    on_gpu = gpu_expert_layers(case, placement)
+    experts = sum(contents.expert_bytes) - sum(contents.expert_bytes[layer] for layer in on_gpu)
+    repacked = options.repacks and not REPACKED_TYPES.isdisjoint(contents.expert_types)
+    items = [
+        Item("experts, repacked as they are read" if repacked and not options.maps else "experts", experts)
+    ]
+    if repacked and options.maps:
+        items.append(Item("repacked copy of the experts", experts))
+    if placement.on_gpu:
+        tokens = case.model.hidden_size + slot_tokens(placement.context)
+        items += [
+            Item("embeddings", contents.embedding_bytes),
+            Item("compute buffer", placement.chunk_size * tokens * _FLOAT + _CUDA_HOST_RAM),
+        ]
+    else:
+        dense = sum(contents.dense_bytes) + contents.embedding_bytes + contents.head_bytes
+        items += [Item("dense weights", dense), Item("compute buffer", sizes.activations)]
+    prompt_cache = value_of(case.profile.extra_args, "--cache-ram", "-cram") or ""
+    items += [
+        Item("KV cache", 0 if placement.on_gpu and options.kv_on_gpu else sum(sizes.kv)),
+        Item("checkpoints of the cache", CHECKPOINTS * sizes.checkpoint),
+        Item("prompt cache", int(prompt_cache) * MIB if prompt_cache.isdecimal() else 0),
+        Item("server", _SERVER_RAM + case.model.vocab_size * _VOCABULARY_ENTRY),
+    ]
+    return [item for item in items if item.size]
+
+
+def vram_items(case: Case, placement: Placement) -> dict[int, list[Item]]:
+    if not (placement.on_gpu and case.share.gpus):
+        return {}
+    layout, expert_bytes = spread(case, placement), gguf_of(case, placement.method).contents.expert_bytes
+    experts = [0] * len(layout.layers)
+    for gpu, layer in layout.expert_order[: placement.gpu_expert_layers]:
+        experts[gpu] += expert_bytes[layer]
+    return {
+        share.gpu.index: [item for item in (Item("expert layers", size), *items) if item.size]
+        for share, size, items in zip(case.share.gpus, experts, layout.items, strict=True)
+    }
+
+
+def gpu_expert_layers(case: Case, placement: Placement) -> set[int]:
+    if not (placement.on_gpu and case.share.gpus):
+        return set()
+    return {layer for _, layer in spread(case, placement).expert_order[: placement.gpu_expert_layers]}
+
+
+def spread(case: Case, placement: Placement) -> Spread:
+    return _spread(case, _Shape.of(placement))
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """The part of a placement that sizes depend on."""
+
+    method: str
+    context: int
+    chunk_size: int
+    kv_cache: str
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, placement: Placement) -> "_Shape":
+        return cls(
+            placement.method, placement.context, placement.chunk_size, placement.kv_cache, placement.on_gpu
+        )
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    kv: Sequence[int]  # by layer, with recurrent state
+    checkpoint: int
+    activations: int  # of the compute buffer
+
+
+@lru_cache(maxsize=1024)
+def _sizes(case: Case, shape: _Shape) -> _Sizes:
+    model, slots, tokens = case.model, case.profile.concurrency, slot_tokens(shape.context)
+    options = options_for(case, shape.on_gpu)
+    scale = _cache_widening(case, shape, options) * KV_ELEMENT_BYTES.get(shape.kv_cache, 2) / 2
+
+    def kv_bytes(layer: Layer, margin: int) -> int:
+        kept = min(tokens, layer.window + margin) if layer.window else tokens
+        return slots * int(kept * layer.kv_bytes * scale + tokens * layer.index_bytes + layer.state_bytes)
+
+    margin = tokens if options.full_windows else slot_tokens(shape.chunk_size)
+    routed = model.experts_per_token * (model.hidden_size + 2 * model.expert_width)
+    scores = tokens * (1 if options.flash_attention else 1 + model.num_heads)
+    return _Sizes(
+        kv=[kv_bytes(layer, margin) for layer in model.layers],
+        checkpoint=sum(kv_bytes(layer, 0) for layer in model.layers if layer.window or layer.state_bytes),
+        activations=shape.chunk_size * (routed + 4 * model.hidden_size + scores) * _FLOAT,
+    )
+
+
+def _cache_widening(case: Case, shape: _Shape, options: Options) -> float:
+    """How much more than the latent vector a latent-attention model's cache holds."""
+    model, latent = case.model, case.model.latent
+    if latent is None:
+        return 1
+    least = latent.kv_rank + latent.rope_dim
+    if not has_latent_cache(gguf_of(case, shape.method), options.binary):
+        return model.num_heads * (model.head_dim + model.value_head_dim) / least
+    return 1 + latent.kv_rank / least if options.binary.is_before(_FIRST_WITHOUT_LATENT_VALUES) else 1
+
+
+@lru_cache(maxsize=1024)
+def _spread(case: Case, shape: _Shape) -> Spread:
+    """Attention and KV first, in proportion to each GPU's memory; then experts, where most room is left."""
+    contents, sizes = gguf_of(case, shape.method).contents, _sizes(case, shape)
+    # In whole GiB, so that a little more or less free memory does not change the command.
+    room = [round(each.memory_bytes / GIB) * GIB for each in case.share.gpus]
+    layers = _divide(case.model.num_layers, [max(size, 1) for size in room])
+    kv_on_gpu = options_for(case, shape.on_gpu).kv_on_gpu
+    items = []
+    for gpu, own in enumerate(layers):
+        is_last = gpu == len(layers) - 1
+        # The first GPU borrows one expert tensor at a time for prefill; the last one holds the logits.
+        compute = sizes.activations + (max(contents.expert_bytes) * 9 // 20 if gpu == 0 else 0)
+        logits = shape.chunk_size * (case.model.vocab_size + case.model.hidden_size) * _FLOAT
+        head = (contents.head_bytes or contents.embedding_bytes) if is_last else 0
+        items.append(
+            [
+                Item("dense weights", sum(contents.dense_bytes[layer] for layer in own) + head),
+                Item("KV cache", sum(sizes.kv[layer] for layer in own) if kv_on_gpu else 0),
+                Item("compute buffer", max(compute, logits if is_last else 0)),
+                Item("CUDA runtime", _CUDA_RUNTIME),
+            ]
+        )
+        room[gpu] -= total(items[-1])
+    waiting = [[layer for layer in own if contents.expert_bytes[layer]] for own in layers]
+    order = []
+    while any(waiting):
+        gpu = max((gpu for gpu, left in enumerate(waiting) if left), key=room.__getitem__)
+        order.append((gpu, waiting[gpu].pop()))
+        room[gpu] -= contents.expert_bytes[order[-1][1]]
+    return Spread(layers, items, order)
+
+
+def _divide(count: int, weights: Sequence[int]) -> list[range]:
+    ends = [round(count * sum(weights[: index + 1]) / sum(weights)) for index in range(len(weights))]
+    return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]

@@ -1,0 +1,46 @@
+"""The switches that change llama-server's memory use: ktctl's choice, unless `extra_args` makes its own."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ktctl.backends.arguments import flags_in, value_of
+from ktctl.backends.interface import Case
+from ktctl.backends.llamacpp.binary import Binary
+
+
+@dataclass(frozen=True)
+class Options:
+    binary: Binary
+    maps: bool  # the file is mapped, and not read into private memory
+    repacks: bool  # weights on the CPU are copied into an interleaved layout
+    flash_attention: bool
+    kv_on_gpu: bool
+    full_windows: bool  # sliding-window layers keep the whole context
+
+
+def binary_of(case: Case) -> Binary:
+    found = case.runtime
+    return found if isinstance(found, Binary) else Binary(found.version, found.executable, found.installed)
+
+
+@lru_cache(maxsize=32)
+def options_for(case: Case, on_gpu: bool) -> Options:
+    """Weights are held once: mapped as they are, or repacked and not mapped.
+
+    A GPU cannot take over prefill from repacked experts, and only mapped pages land on their user's node.
+    """
+    binary, extra = binary_of(case), case.profile.extra_args
+    given = set(flags_in(extra))
+    repacks = not binary.has("--no-repack") or not (on_gpu or len(case.share.nodes) > 1)
+    repacks = "--repack" in given or (repacks and given.isdisjoint({"--no-repack", "-nr"}))
+    maps = "--mmap" in given or not (repacks or "--no-mmap" in given)
+    if load_mode := value_of(extra, "--load-mode", "-lm"):
+        maps = load_mode == "auto" or "mmap" in load_mode
+    return Options(
+        binary,
+        maps=maps,
+        repacks=repacks,
+        flash_attention=value_of(extra, "--flash-attn", "-fa") not in ("off", "0", "false", "disabled"),
+        kv_on_gpu=given.isdisjoint({"--no-kv-offload", "-nkvo"}),
+        full_windows="--swa-full" in given,
+    )
