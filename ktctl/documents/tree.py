@@ -3,6 +3,7 @@
 Scalars stay text: the schema knows their types, and YAML's guesses would turn version 0.10 into 0.1.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,9 @@ BAD_YAML = Rule(
 
 _NULLS = ("", "~", "null")
 _MERGE_KEY = "<<"
+_LINE_LAYOUT = re.compile(r"^[ \xa0-]*(?:\w+:[ \xa0]+)?", re.MULTILINE)
+_CODE_FENCE = re.compile(r"^```(?=\w*\r?$)", re.MULTILINE)
+_CRAMPED_KEY = re.compile(r" *(\w+)(?::\S| ?=)")
 
 
 @dataclass
@@ -63,7 +67,7 @@ class Document:
         self._anchors: dict[str, Node] = {}
         self._values = 0
         try:
-            self.root = self._read_stream(YAML(typ="base", pure=True).parse(self.text))
+            self.root = self._read_stream(YAML(typ="base", pure=True).parse(_unpasted(self.text)))
         except MarkedYAMLError as error:
             raise BadInputError(self._explain(error)) from error
         except ReaderError as error:
@@ -92,6 +96,11 @@ class Document:
         if "\t" in self.text[mark.index - mark.column : mark.index + 1]:
             return self.finding(BAD_YAML, line, "a tab is not allowed here.", "Replace tabs with spaces.")
         opened = error.context_mark.line + 1 if error.context_mark else line
+        lines = self.text.split("\n")
+        for number in (opened, line - 1, line):
+            if 0 < number <= len(lines) and (cramped := _CRAMPED_KEY.match(lines[number - 1])):
+                problem = f"{cramped[1]}: a colon and a space must follow the key."
+                return self.finding(BAD_YAML, number, problem, f"Write `{cramped[1]}: value`.")
         context = f" ({error.context} that starts on line {opened})" if opened != line else ""
         return self.finding(BAD_YAML, line, f"{error.problem}{context}.")
 
@@ -166,6 +175,11 @@ class Document:
         if self._values > MAX_VALUES:
             problem = f"over {MAX_VALUES:,} values, counting what aliases repeat."
             raise BadInputError(self.finding(FILE_OVER_LIMIT, line, problem))
+
+
+def _unpasted(text: str) -> str:
+    """Without the no-break spaces and code fences that a web page leaves. Every offset stays the same."""
+    return _CODE_FENCE.sub("###", _LINE_LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text))
 
 
 def _join_surrogates(text: str) -> str:

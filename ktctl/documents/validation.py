@@ -47,9 +47,14 @@ def validate(schema: type[_S], data: Any, document: Document | None = None, cont
     try:
         return schema.model_validate({} if data is None else data, context=context)
     except ValidationError as error:
-        # A misspelt key is the cause of the missing one, so it comes first.
-        errors = sorted(error.errors(), key=lambda details: details["type"] == "missing")
-        raise BadInputError(*(_explain(schema, e, document) for e in errors[:_MAX_FINDINGS])) from None
+        errors = sorted(error.errors(), key=lambda details: _position(details, document))
+        findings = [_explain(schema, details, document) for details in errors[:_MAX_FINDINGS]]
+        raise BadInputError(*findings) from None
+
+
+def _position(details: ErrorDetails, document: Document | None) -> tuple[bool, int]:
+    """A misspelt key is the cause of the missing one, so missing keys come last."""
+    return details["type"] == "missing", document.line_of(details["loc"]) if document else 0
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
@@ -62,7 +67,9 @@ def _explain(schema: type[Section], details: ErrorDetails, document: Document | 
         rule, (problem, fix) = UNKNOWN_KEY, _explain_key(schema, keys)
     else:
         rule, (problem, fix) = BAD_VALUE, _explain_value(schema, keys, details)
-    name = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in keys).removeprefix(".")
+    name = "".join(
+        f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in keys if key != "[key]"
+    ).removeprefix(".")
     problem = f"{name}: {problem}" if name else problem
     if document is None:
         return rule.finding(problem, fix=fix)

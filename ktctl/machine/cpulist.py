@@ -9,13 +9,17 @@ _RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 
 
 def parse_cpulist(text: str) -> list[int]:
-    ids: set[int] = set()
-    for part in {part.strip() for part in text.split(",")} - {""}:
-        match = _RANGE.fullmatch(part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) <= MAX_ID:
-            raise ValueError(f"{part!r} is not a number or a rising range such as 0-3")
-        ids.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return sorted(ids)
+    ids: list[int] = []
+    for first, last in sorted(_parse_range(part.strip()) for part in text.split(",") if part.strip()):
+        ids += range(max(first, ids[-1] + 1) if ids else first, last + 1)
+    return ids
+
+
+def _parse_range(part: str) -> tuple[int, int]:
+    match = _RANGE.fullmatch(part)
+    if not match or not int(match[1]) <= int(match[2] or match[1]) <= MAX_ID:
+        raise ValueError(f"{part[:20]!r} is not a number or a rising range such as 0-3")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def format_cpulist(ids: Iterable[int]) -> str:

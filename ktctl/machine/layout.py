@@ -10,7 +10,14 @@ CoresByNode = dict[int, tuple[Core, ...]]
 
 
 def cores_by_node(file: MachineFile) -> CoresByNode:
-    layout = _as_listed(file) if file.nodes else _spread(file.cpu)
+    _refuse_repeats("node", [node.id for node in file.nodes])
+    if any(node.cores for node in file.nodes):
+        layout = _as_listed(file)
+    elif ids := sorted(node.id for node in file.nodes):
+        spread = _spread(file.cpu.model_copy(update={"numa_nodes": len(ids)}))
+        layout = dict(zip(ids, spread.values(), strict=False))
+    else:
+        layout = _spread(file.cpu)
     for key, counted in count_topology(layout).items():
         if (stated := getattr(file.cpu, key)) not in (None, counted):
             other = "`nodes`" if file.nodes else "the other counts"
@@ -20,14 +27,14 @@ def cores_by_node(file: MachineFile) -> CoresByNode:
     return layout
 
 
-def _as_listed(file: MachineFile) -> CoresByNode:
-    cpus = [cpu for node in file.nodes for core in node.cores for cpu in core.cpus]
-    if not cpus:
-        raise refusal("no node has cores.", "List each node's `cores`, or remove `nodes`.", key=("nodes",))
-    for what, ids in (("node", [node.id for node in file.nodes]), ("CPU", cpus)):
-        repeated, times = Counter(ids).most_common(1)[0]
+def _refuse_repeats(what: str, ids: list[int]) -> None:
+    for repeated, times in Counter(ids).items():
         if times > 1:
             raise refusal(f"{what} {repeated} is listed twice.", "List it once.", key=("nodes",))
+
+
+def _as_listed(file: MachineFile) -> CoresByNode:
+    _refuse_repeats("CPU", [cpu for node in file.nodes for core in node.cores for cpu in core.cpus])
     return {
         node.id: tuple(Core(tuple(sorted(core.cpus)), core.socket, core.kind) for core in node.cores)
         for node in sorted(file.nodes, key=lambda node: node.id)

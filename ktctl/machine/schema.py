@@ -181,6 +181,6 @@ class MachineFile(Section):
     driver: DriverSection | None = None
     disk: DiskSection | None = None
     nodes: tuple[NodeSection, ...] = ()
-    """Left out, cores and memory are spread evenly over the nodes."""
+    """Cores and memory that are not listed here are spread evenly."""
     findings: tuple[Any, ...] = ()
     """What the probe remarked on. Not read."""

@@ -24,6 +24,7 @@ from ktctl.documents.values import (
 from ktctl.profile.values import (
     ALL,
     AUTO,
+    OFF,
     Arguments,
     FindingIds,
     Ids,
@@ -63,7 +64,7 @@ class Placement(Section):
     """Prompt tokens processed at a time."""
     tensor_parallel: Annotated[PositiveCount | None, AUTO] = None
     """GPUs that share each dense layer."""
-    gpu_prefill_threshold: Annotated[Count | None, AUTO] = None
+    gpu_prefill_threshold: Annotated[Count | None, OFF, AUTO] = None
     """From this many prompt tokens up, experts stream to the GPU. 0 is off."""
     kv_cache: Annotated[Word | None, AUTO] = None
     """The data type of the KV cache."""

@@ -99,6 +99,7 @@ def _split_ids(value: Any) -> Any:
 
 AUTO = _none_for("auto")
 ALL = _none_for("all")
+OFF = Spelling(lambda value: 0 if fold(value) == "off" else value, {"const": "off"})
 
 ModelLocation = Annotated[Text, BeforeValidator(_path_to_text), AfterValidator(_locate_model)]
 Location = Annotated[Path, BeforeValidator(_locate)]

@@ -131,7 +131,7 @@ def test_a_file_that_changed_meanwhile_is_not_overwritten(tmp_path):
 
 
 def test_an_edit_that_would_break_the_profile_is_refused(tmp_path):
-    with pytest.raises(BadInputError, match="placement.threads"):
+    with pytest.raises(BadInputError, match=r"placement\.threads"):
         propose(tmp_path / "p.yaml", {"model": "a/b", "placement.threads": 0})
 
 
