@@ -1,0 +1,179 @@
+"""From a launch command to a profile."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ktctl.backends import get_backend
+from ktctl.doctor.launch.command import LaunchCommand, Option, find_launches
+from ktctl.doctor.launch.flags import DIALECTS, Dialect, Settings
+from ktctl.doctor.redaction import hide_secrets
+from ktctl.findings import BadInputError, Finding, Kind, KtctlError, Rule, Severity
+from ktctl.machine.sysfs import parse_ids
+from ktctl.planner.secrets import is_secret
+from ktctl.profile import Profile
+from ktctl.profile.editing import edit_text
+
+NO_LAUNCH = Rule(
+    "import-no-command",
+    Kind.BAD_FILE,
+    "The file holds no launch command with a model.",
+    "Give a file with `python -m sglang.launch_server --model-path ...` or `llama-server -m ...`.",
+)
+SEVERAL_LAUNCHES = Rule(
+    "import-several-commands",
+    Kind.BAD_ARGUMENT,
+    "The file holds more than one launch command. The first was imported.",
+    "Put each of the others in a file of its own.",
+    Severity.WARNING,
+)
+VALUE_LEFT_OUT = Rule(
+    "import-value-left-out",
+    Kind.BAD_ARGUMENT,
+    "A value is not valid in a profile, or is known only when the script runs.",
+    "Write the value into the profile, or leave the choice to the planner.",
+    Severity.WARNING,
+)
+FLAG_PLANNED = Rule(
+    "import-flag-planned",
+    Kind.BAD_ARGUMENT,
+    "Flags that ktctl works out by itself were left out.",
+    "`ktctl plan` shows the values that it chooses.",
+    Severity.NOTE,
+)
+SECRET_LEFT_OUT = Rule(
+    "import-secret-left-out",
+    Kind.SECURITY,
+    "A key or token was left out of the profile.",
+    "Export it in the shell that runs ktctl.",
+    Severity.WARNING,
+)
+
+MAX_OPTIONS = 256
+
+_UNEXPANDED = re.compile(r"\$[{(\w]|`")
+_SHELL_VARIABLES = frozenset({"PATH", "HOME", "PYTHONPATH", "CUDA_DEVICE_ORDER"})
+_NODE_BINDING = re.compile(r"\bnumactl .*?(?:-N ?|--cpunodebind[= ])([0-9,-]+)")
+_NUMBER_KEYS = re.compile(r"context|concurrency|server\.port|placement\.(?!method|kv_cache).*")
+
+
+@dataclass(frozen=True)
+class Imported:
+    settings: Settings  # by dotted key, with paths as the script wrote them
+    profile: Profile
+    findings: list[Finding]
+
+    def to_yaml(self) -> str:
+        return edit_text("", self.settings)
+
+
+def import_script(script: str) -> Imported:
+    """Nothing is run, and no variable is taken from this process's own environment."""
+    launches = find_launches(script)
+    launch = next(launches, None)
+    if launch is None:
+        raise BadInputError(NO_LAUNCH.finding("The file holds no SGLang or llama-server command."))
+    if len(launch.options) + len(launch.env) > MAX_OPTIONS:
+        raise BadInputError(NO_LAUNCH.finding(f"The command has over {MAX_OPTIONS} flags and variables."))
+    findings = [*launch.warnings, *([SEVERAL_LAUNCHES.finding()] if next(launches, None) else [])]
+    wanted = _translate(launch, findings) | _environment(launch, findings)
+    return _validated(wanted, findings)
+
+
+def _translate(launch: LaunchCommand, findings: list[Finding]) -> Settings:
+    dialect, planned = DIALECTS[launch.backend], get_backend(launch.backend).planned_flags
+    options = [*_options_from_variables(launch.env, dialect), *launch.options]
+    named = [(_main_spelling(option.flag, dialect, planned), option) for option in options]
+    values = {flag: " ".join(option.values) for flag, option in named}  # the last wins, as for the backend
+    settings: Settings = {key: values[flag] for flag, key in dialect.keys.items() if flag in values}
+    used = dialect.derive(values, settings) | dialect.keys.keys()
+    if variable := settings.get("server.api_key_env"):
+        findings.append(
+            SECRET_LEFT_OUT.finding(f"The profile takes its API key from the variable {variable}.")
+        )
+
+    extra_args, left_to_planner = [], []
+    for flag, option in named:
+        words = [option.flag, *option.values]
+        if flag in used:
+            continue
+        if is_secret(flag):
+            findings.append(SECRET_LEFT_OUT.finding(f"{flag} holds a secret, and was left out."))
+        elif flag in planned or option.flag in planned:
+            left_to_planner.append(" ".join(words))
+        elif any(map(_UNEXPANDED.search, option.values)):
+            findings.append(_only_known_when_run(flag, values[flag]))
+        else:
+            extra_args += words
+    if left_to_planner:
+        findings.append(FLAG_PLANNED.finding(evidence=left_to_planner))
+    return {"backend": launch.backend, **settings, **({"extra_args": extra_args} if extra_args else {})}
+
+
+def _options_from_variables(env: Mapping[str, str], dialect: Dialect) -> Iterator[Option]:
+    for name, value in env.items():
+        if dialect.variable_prefix and name.startswith(dialect.variable_prefix):
+            flag = "--" + name.removeprefix(dialect.variable_prefix).lower().replace("_", "-")
+            if flag in dialect.keys or flag in dialect.spellings or flag in dialect.spellings.values():
+                yield Option(flag, (value,))
+
+
+def _main_spelling(flag: str, dialect: Dialect, planned: Mapping[str, str]) -> str:
+    if dialect.abbreviates and flag not in planned:
+        meanings = {dialect.spellings.get(full, full) for full in planned if full.startswith(flag)}
+        return meanings.pop() if len(meanings) == 1 else flag
+    return dialect.spellings.get(flag, flag)
+
+
+def _environment(launch: LaunchCommand, findings: list[Finding]) -> Settings:
+    settings: Settings = {}
+    if (binding := _NODE_BINDING.search(" ".join(launch.wrappers[:64]))) and (nodes := parse_ids(binding[1])):
+        settings["resources.numa_nodes"] = sorted(nodes)
+    for name, value in launch.env.items():
+        is_flag = any(_options_from_variables({name: value}, DIALECTS[launch.backend]))
+        if is_flag or name in _SHELL_VARIABLES:
+            continue
+        if name == "CUDA_VISIBLE_DEVICES":
+            settings["resources.gpus"] = [] if value in ("", "-1") else value.split(",")
+        elif is_secret(name) or hide_secrets(value) != value:
+            findings.append(SECRET_LEFT_OUT.finding(f"{name} holds a secret, and was left out."))
+        else:
+            settings[f"env.{name}"] = value
+    return settings
+
+
+def _only_known_when_run(name: str, value: object) -> Finding:
+    return VALUE_LEFT_OUT.finding(f"{name} was left out: {value} is known only when the script runs.")
+
+
+def _validated(wanted: Settings, findings: list[Finding]) -> Imported:
+    """Keep each setting that a profile accepts, and report the others."""
+    model = wanted.pop("model", "")
+    try:
+        profile = Profile(model="a/b").with_changes({"model": model})
+    except KtctlError as error:
+        raise BadInputError(NO_LAUNCH.finding("The launch command names no usable model.")) from error
+    if _UNEXPANDED.search(model):
+        findings.append(
+            VALUE_LEFT_OUT.finding(f"model is {model}, which is known only when the script runs.")
+        )
+    settings = {"model": model}
+    for key, written in wanted.items():
+        value = _typed(key, written)
+        if isinstance(value, str) and _UNEXPANDED.search(value):
+            findings.append(_only_known_when_run(key, value))
+            continue
+        try:
+            profile = profile.with_changes({key: value})
+            settings[key] = value
+        except KtctlError as error:
+            findings.append(VALUE_LEFT_OUT.finding(f"{key} was left out. {error}"))
+    return Imported(settings, profile, findings)
+
+
+def _typed(key: str, value: Any) -> Any:
+    if key.startswith("resources."):
+        return [_typed("context", item) for item in value]
+    is_number = isinstance(value, str) and re.fullmatch(r"[0-9]{1,12}", value)
+    return int(value) if is_number and _NUMBER_KEYS.fullmatch(key) else value

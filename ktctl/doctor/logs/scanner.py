@@ -1,0 +1,155 @@
+"""Finding many patterns in one pass. RE2 matches in linear time, so no pattern can backtrack."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain, islice, pairwise
+from typing import Any
+
+import re2
+
+# Once a pattern has been examined this often, blocks that show nothing else are passed over.
+_MAX_EFFORT = 200
+_MAX_SAMPLES = 8
+_MAX_MATCHES_IN_A_LINE = 32
+_EXCERPT_BYTES = 400
+_CONTEXT_BYTES = 8 << 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One match of a pattern."""
+
+    offset: int
+    line_number: int
+    excerpt: str  # its line, or the part of a long line around it
+    values: dict[str, str]  # its named groups
+    onward: str  # the log from the match on
+
+
+@dataclass
+class Sighting:
+    """Every match of a pattern, folded."""
+
+    samples: list[Sample] = field(default_factory=list)  # the first few that differ
+    count: int = 0
+    counted_all: bool = True
+    last_offset: int = 0
+
+    @property
+    def first(self) -> Sample:
+        return self.samples[0]
+
+
+@dataclass(frozen=True)
+class Scan:
+    sightings: dict[str, Sighting]  # by pattern
+    last_lines: list[str]
+
+    def samples(self, pattern: str) -> list[Sample]:
+        return self.sightings[pattern].samples if pattern in self.sightings else []
+
+
+@dataclass(frozen=True)
+class _Block:
+    text: bytes
+    following: bytes
+    offset: int
+    line_number: int
+
+
+class Scanner:
+    """Of two `rivals` that match the same text only the earlier counts. `clues` always count.
+
+    Patterns ignore letter case and match within one line.
+    """
+
+    def __init__(self, rivals: Sequence[str], clues: Sequence[str]) -> None:
+        self._patterns = [*rivals, *clues]
+        self._num_rivals = len(rivals)
+        self._all = re2.Set.SearchSet(_options())
+        for pattern in self._patterns:
+            self._all.Add(pattern.encode())
+        self._all.Compile()
+
+    def scan(self, blocks: Iterable[bytes]) -> Scan:
+        sightings: dict[int, Sighting] = {}
+        effort: Counter[int] = Counter()
+        offset, line_number, tail = 0, 1, b""
+        for text, following in pairwise(chain(blocks, [b""])):
+            present = self._all.Match(text) or []
+            if any(effort[index] < _MAX_EFFORT for index in present):
+                effort.update(present)
+                effort.update(self._examine(_Block(text, following, offset, line_number), sightings))
+            else:
+                for index in sightings.keys() & present:
+                    sightings[index].counted_all = False
+                    sightings[index].last_offset = offset + len(text)
+            offset += len(text)
+            line_number += text.count(b"\n")
+            tail = (tail + text)[-_CONTEXT_BYTES:]
+        last_lines = [_decode(line[-_EXCERPT_BYTES:]).strip() for line in tail.splitlines() if line.strip()]
+        return Scan({self._patterns[index]: seen for index, seen in sightings.items()}, last_lines)
+
+    def _examine(self, block: _Block, sightings: dict[int, Sighting]) -> Iterator[int]:
+        """Record a block's matches, and yield the index of the pattern of each."""
+        next_start = 0
+        for line in block.text.splitlines(keepends=True):
+            start, next_start = next_start, next_start + len(line)
+            for index, match in self._matches(line.rstrip()):
+                sighting = sightings.setdefault(index, Sighting())
+                sighting.count += 1
+                sighting.last_offset = block.offset + start + match.start()
+                if sighting.count <= _MAX_EFFORT and len(sighting.samples) < _MAX_SAMPLES:
+                    sample = _sample(block, start, match)
+                    if all(sample.excerpt != earlier.excerpt for earlier in sighting.samples):
+                        sighting.samples.append(sample)
+                yield index
+
+    def _matches(self, line: bytes) -> Iterator[tuple[int, Any]]:
+        taken: list[tuple[int, int]] = []
+        for index in sorted(self._all.Match(line) or ()):
+            matches = list(islice(_compiled(self._patterns[index]).finditer(line), _MAX_MATCHES_IN_A_LINE))
+            if index < self._num_rivals:
+                matches = [match for match in matches if not _overlaps(match.span(), taken)]
+                taken += [match.span() for match in matches]
+            # A message that names its problem twice is still one message.
+            yield from ((index, match) for match in matches[: 1 if len(line) <= _EXCERPT_BYTES else None])
+
+
+def _overlaps(span: tuple[int, int], others: Iterable[tuple[int, int]]) -> bool:
+    return any(span[0] < end and start < span[1] for start, end in others)
+
+
+def _sample(block: _Block, line_start: int, match: Any) -> Sample:
+    line: bytes = match.string
+    start = line_start + match.start()
+    skipped = max(0, match.start() - _EXCERPT_BYTES // 5) if len(line) > _EXCERPT_BYTES else 0
+    groups = {_decode(name): value for name, value in match.groupdict().items()}
+    return Sample(
+        offset=block.offset + start,
+        line_number=block.line_number + block.text.count(b"\n", 0, start),
+        excerpt=_decode(line[skipped : skipped + _EXCERPT_BYTES]).strip(),
+        values={name: _decode(value[:_EXCERPT_BYTES]) for name, value in groups.items() if value},
+        onward=_decode((block.text[start:] + block.following)[:_CONTEXT_BYTES]),
+    )
+
+
+def _decode(text: bytes | str) -> str:
+    return text if isinstance(text, str) else text.decode(errors="replace")
+
+
+def _options() -> Any:
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1  # every byte is a character, valid UTF-8 or not
+    options.case_sensitive = False
+    options.never_nl = True
+    options.log_errors = False
+    options.max_mem = 64 << 20
+    return options
+
+
+@cache
+def _compiled(pattern: str) -> Any:
+    return re2.compile(pattern.encode(), _options())

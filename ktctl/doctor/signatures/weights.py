@@ -1,0 +1,124 @@
+"""Weights that are damaged, absent, or not what the backend was told they are."""
+
+from ktctl.backends.ktransformers import rules as kt
+from ktctl.doctor.signatures.base import cause, symptom, vague
+from ktctl.findings import Kind, Rule
+from ktctl.model.rules import DAMAGED_FILE, LFS_POINTER, MISSING_FILE
+
+WRONG_PATH = Rule(
+    "weights-path-wrong",
+    Kind.WEIGHTS_MISMATCH,
+    "The path does not hold the files that the backend looks for.",
+    "Correct the path, and in a container its mount. --model-path is the original checkpoint, with its "
+    "config.json and tokenizer; --kt-weight-path holds the experts.",
+)
+WRONG_FORMAT = Rule(
+    "weights-format-wrong",
+    Kind.WEIGHTS_MISMATCH,
+    "The weights are in another format than the backend or method reads.",
+    "llama.cpp and LLAMAFILE read GGUF; AMXINT4 and AMXINT8 read converted folders; the other methods read "
+    "the checkpoint itself, in the same precision. Convert or download the matching weights.",
+)
+LATER_SPLIT = Rule(
+    "gguf-later-split",
+    Kind.WEIGHTS_MISMATCH,
+    "A later part of a split GGUF was given as the model.",
+    "Give the part named -00001-of-, and keep the others beside it.",
+)
+TENSORS_DIFFER = Rule(
+    "tensors-do-not-match",
+    Kind.WEIGHTS_MISMATCH,
+    "The tensors' names, shapes or types are not what the configuration leads the backend to expect.",
+    "Check that the configuration and the weights are of the same model and precision. Weights converted by "
+    "a newer tool need a newer backend, and old conversions may need making again.",
+)
+
+SIGNATURES = [
+    cause(
+        LFS_POINTER,
+        r"invalid magic (characters|number):? .?(vers|73726576)|version https://git-lfs|invalid load key, .v\b",
+        r"cloned a repository without having git-lfs",
+    ),
+    cause(
+        DAMAGED_FILE,
+        r"invalid split file: ",
+        message="The GGUF says that it is one part of several, but is not named so. Parts joined with `cat` do this.",
+        fix="Keep the parts under their own names and load the first, or join them with `llama-gguf-split --merge`.",
+    ),
+    cause(
+        DAMAGED_FILE,
+        r"invalid magic (characters|number):? .?(<!DO|<htm|\{.er|Entr|\?\?\?\?|0{8}|', )",
+        r"Consistency check failed: file should be of size (?P<expected>\d+) but has size (?P<actual>\d+)",
+        r"not within the file bounds|model is corrupted or incomplete|corrupted model: \d+ tensors expected",
+        r"Error while deserializing( header)?:|MetadataIncompleteBuffer|HeaderToo(Large|Small)|InvalidHeader(Des|Len)",
+        r"unexpectedly reached end of file|failed to read (magic|header|tensor (data|info)|key-value pairs)",
+        r"PytorchStreamReader failed|tensor .\S+ has invalid data|found tensors with invalid data",
+        r"(sha256|checksum|digest|hash) (mismatch|verification failed|does not match)",
+        r"It looks like the config file at ...is not a valid JSON|mmap length is greater than file size",
+        r"cannot mmap an empty file|buffer is smaller than requested size|EOF while parsing a \w+ at line",
+        message="A downloaded file has {actual} bytes where {expected} were expected.",
+    ),
+    cause(LATER_SPLIT, r"illegal split file|must be loaded with the first split"),
+    cause(
+        MISSING_FILE,
+        r"failed to load GGUF split from|invalid split (count|file idx)|incomplete model: \d+ split",
+        r"failed to open GGUF file .\S+-0*([2-9]|[1-9]\d+)-of-\d+\.gguf.{0,40}",
+        r"No such file or directory...(?P<name>[\w.]+-\d+-of-\d+\.safetensors)",
+        r"does not appear to have (a file|files) named ...-of-\d+\.safetensors",
+        r"index references missing shard|The cached snapshot for ...is incomplete|Missing \d+ file.s. from index",
+        message="The shard {name} is missing.",
+    ),
+    cause(
+        WRONG_FORMAT,
+        r"invalid magic|unknown \(magic, version\)|bad magic|GGUFv1 is no longer supported|Not a valid GGUF",
+        r"this GGUF file version \d+ is extremely large|CLIP cannot be used as main model",
+        r"No Safetensor files found in|No \.gguf files found in|Path must be a \.gguf file",
+        r"Cannot find any model weights with|no file named (pytorch_model\.bin|model\.safetensors)",
+        r"TYPE_Q4_0_\d_\d REMOVED|support for \S+ has been removed",
+        r"Quantization method specified in the model config ...does not match",
+        r"Llamafile backend does not support online quantization",
+    ),
+    cause(
+        kt.METHOD_CHECKPOINT,
+        r"No (\w+ )?experts found (for|under)|No MoE expert layers found in input|Missing weight_scale_inv",
+        r"Expected (bf16|float32|uint8)\b...scales for|wrapper expects pre-quantized|MOE requires (native|scale|FP8)",
+        r"GPTQ (desc_act=true|sym=false)...is not supported",
+        message="kt-kernel did not find experts in the form that the method reads.",
+        fix="Match --kt-method to --kt-weight-path: AMXINT4 and AMXINT8 need converted weights, LLAMAFILE needs "
+        "GGUF, and the others need a checkpoint of that precision.",
+    ),
+    cause(
+        WRONG_PATH,
+        r"Repo id must (be in the form|use alphanumeric)...: .(?P<path>[^'\"]+)",
+        r"failed to open GGUF file .(?P<path>[^'\"]+).( \(No such file or directory\)|\s*$)",
+        r"GGUF (weight )?path not found: (?P<path>\S+)",
+        r"Incorrect path_or_model_id: .(?P<path>[^'\"]+)",
+        r"failed to open (?P<path>\S+\.gguf).?: .?No such file",
+        message="{path} does not exist where the backend ran.",
+    ),
+    symptom(
+        WRONG_PATH,
+        r"does not appear to have a file named|Unrecognized model in ...model_type|HFValidationError",
+        r"Can.t load (the configuration of|tokenizer for)|Model path does not exist",
+        r"No such file or directory...(config\.json|\.safetensors|\.gguf|tokenizer|\.kt\b)",
+    ),
+    cause(
+        TENSORS_DIFFER,
+        r"missing tensor .(?P<tensor>[\w.]+)",
+        r"([Tt]ensor|Key|Weight) .?(?P<tensor>[\w.]+).? not found( in (Safetensor|GGUF)|\s*$)",
+        r"KeyError: .(?P<tensor>(blk|model|language_model|layers|token_embd|output)\.[\w.]+)",
+        r"tensor \S+ has wrong shape|wrong number of tensors; expected|size mismatch for \S+: copying a param",
+        r"Attempted to load weight \(...into parameter|Tried to load weights of size|can.t find \S+ in (GGUF|gguf)",
+        r"assert (param_data|param\.data|param)\.(shape|size\(\)) == loaded_weight|invalid packed weight size",
+        r"weights were not initialized from checkpoint|Trying to set a tensor of shape",
+        r"mismatch between text model ...and mmproj|Can not map tensor|Unsupported (ggml_type|tensor type)",
+        r"ggml_type \d+ not implemented",
+        message="The backend looks for the tensor {tensor}, and the weights have none of that name.",
+    ),
+    vague(
+        TENSORS_DIFFER,
+        r"start \(\d+\) \+ length \(\d+\) exceeds dimension size|The size of tensor a \(\d+\) must match",
+        r"shape .\[...is invalid for input of size|cannot reshape array of size",
+        given=r"load_weights?\b|weight_loader|load_gguf_tensor|load_state_dict",
+    ),
+]
