@@ -91,7 +91,7 @@ def _layer_type(header: GgufHeader, architecture: str, layer: int) -> str | None
 
 
 def _latent(stated: Settings) -> dict[str, Any]:
-    """Since llama.cpp caches the latent, the plain keys describe that, and the heads have keys of their own."""
+    """Where the latent is cached the plain keys describe that, and the heads have keys of their own."""
     if not stated.count("attention.kv_lora_rank"):
         return {}
     rope = stated.count("rope.dimension_count")

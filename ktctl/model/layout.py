@@ -1,7 +1,9 @@
 """Which files make up a model, and what its tensors are called whatever wraps the language model."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ktctl.findings import KtctlError
@@ -90,6 +92,16 @@ def gguf_series(names: Iterable[str]) -> list[list[str]]:
 
 def _one_of_each_series(names: Iterable[str]) -> Iterable[str]:
     return {_NUMBERED.sub(r"\1\3", name): name for name in names}.values()
+
+
+def checkpoint_identity(folder: Path, shards: Iterable[str]) -> str:
+    """Survives a move of the folder and edits to its config, such as a longer context."""
+    digest = hashlib.sha256()
+    for name in shards:
+        with suppress(FileNotFoundError):
+            status = (folder / name).stat()
+            digest.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
+    return f"local-{digest.hexdigest()[:32]}"
 
 
 def plain_tensor_name(name: str) -> str:

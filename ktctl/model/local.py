@@ -1,6 +1,5 @@
 """Describing a folder or a GGUF file on this machine."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,14 @@ from ktctl.model.census import Census, count_tensors, refine
 from ktctl.model.config import facts_from_config, read_json
 from ktctl.model.facts import GgufVariant, ModelFacts, ModelFile, Source
 from ktctl.model.gguf import GgufSummary, read_summary, type_in_name
-from ktctl.model.layout import CONFIG, all_splits, gguf_series, shard_names, support_names
+from ktctl.model.layout import (
+    CONFIG,
+    all_splits,
+    checkpoint_identity,
+    gguf_series,
+    shard_names,
+    support_names,
+)
 from ktctl.model.rules import MODEL_NOT_FOUND
 from ktctl.model.safetensors import read_header
 
@@ -49,10 +55,10 @@ def describe_path(path: Path, gguf_type: str | None) -> ModelFacts:
     )
     facts = facts_from_config(read_json(path / CONFIG), source)
     variants = tuple(variant for variant, _ in _readable_variants(path, series, []))
-    return replace(refine_from_disk(facts), gguf=variants)
+    return replace(_refine_from_disk(facts), gguf=variants)
 
 
-def refine_from_disk(facts: ModelFacts) -> ModelFacts:
+def _refine_from_disk(facts: ModelFacts) -> ModelFacts:
     """Missing or damaged shards leave the config's figures: planning needs no weights."""
     folder, census = facts.source.folder, Census()
     if folder and facts.source.shards:
@@ -67,16 +73,6 @@ def find_ggufs(folder: Path) -> list[list[str]]:
     """Publishers put large quantizations in a folder each."""
     paths = (path for pattern in ("*.gguf", "*/*.gguf") for path in folder.glob(pattern))
     return gguf_series(str(path.relative_to(folder)) for path in paths)
-
-
-def checkpoint_identity(folder: Path, shards: Iterable[str]) -> str:
-    """Survives a move of the folder and edits to its config, such as a longer context."""
-    digest = hashlib.sha256()
-    for name in shards:
-        with suppress(FileNotFoundError):
-            status = (folder / name).stat()
-            digest.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
-    return f"local-{digest.hexdigest()[:32]}"
 
 
 def preferred_variant(variants: Sequence[GgufVariant], gguf_type: str | None) -> GgufVariant:

@@ -9,11 +9,15 @@ from pathlib import Path
 from secrets import token_hex
 
 from ktctl.files import sync
+from ktctl.findings import KtctlError
+from ktctl.model import Source
+from ktctl.model.layout import checkpoint_identity
 from ktctl.progress import Progress, Stage
 from ktctl.units import format_bytes
 from ktctl.weights.disk import require_space
 from ktctl.weights.manifest import Conversion, PartRecord, checksum, part_name
 from ktctl.weights.recipe import Encoder, Part
+from ktctl.weights.rules import SOURCE_CHANGED
 
 LEFTOVERS = ".*.partial*"
 
@@ -56,7 +60,8 @@ def recheck(conversion: Conversion, names: Iterable[str], progress: Progress) ->
 class Converter:
     """The caller holds the conversion's write lock."""
 
-    def __init__(self, conversion: Conversion, encoder: Encoder, progress: Progress) -> None:
+    def __init__(self, source: Source, conversion: Conversion, encoder: Encoder, progress: Progress) -> None:
+        self._source = source
         self._conversion, self._encoder, self._progress = conversion, encoder, progress
         self._folder = conversion.folder
 
@@ -94,6 +99,7 @@ class Converter:
                 share = _Share(stage, part.size)
                 self._encoder.write(part, path, share)
                 share.advance(part.size)
+                self._require_same_source()
                 if finishing:
                     finishing.result()
                 finishing = finisher.submit(self._finish, part, path)
@@ -102,6 +108,14 @@ class Converter:
             kept = f", {len(parts) - len(missing)} kept from before" if done else ""
             size = sum(self._conversion.parts[part.name].size for part in parts if not part.intermediate)
             stage.detail(f"{format_bytes(size)}{kept}")
+
+    def _require_same_source(self) -> None:
+        """Or one conversion could mix the layers of two checkpoints."""
+        source = self._source
+        if source.repo or not (source.folder and source.shards):
+            return
+        if checkpoint_identity(source.folder, (shard.name for shard in source.shards)) != source.identity:
+            raise KtctlError(SOURCE_CHANGED.finding(f"{source.folder} changed while it was being converted."))
 
     def _finish(self, part: Part, path: Path) -> None:
         crc32 = checksum(path, Stage())

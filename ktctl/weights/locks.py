@@ -7,10 +7,13 @@ A writer also holds the write lock.
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ktctl.findings import KtctlError
+from ktctl.model.waiting import exclusively
+from ktctl.progress import Progress, Stage
+from ktctl.weights.manifest import open_conversion
 from ktctl.weights.rules import IN_USE, UNFINISHED
 
 WRITE_LOCK = ".write.lock"
@@ -45,6 +48,26 @@ def unused(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def writing(folder: Path, progress: Progress) -> Iterator[None]:
+    """Make the folder, and be its only writer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / USE_LOCK).touch()
+    with in_use(folder), ExitStack() as waiting:
+        stages: list[Stage] = []
+
+        def show_waiting() -> None:
+            if not stages:
+                stages.append(waiting.enter_context(progress.stage("Waiting for another ktctl's conversion")))
+            with suppress(KtctlError):
+                conversion = open_conversion(folder)
+                stages[0].detail(f"{len(conversion.finished)} of {len(conversion.parts)} parts")
+
+        with exclusively(folder / WRITE_LOCK, show_waiting):
+            waiting.close()
+            yield
 
 
 def is_in_use(folder: Path) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ktctl.files import DAMAGED_RECORD, read_record, write_record
+from ktctl.files import DAMAGED_RECORD, NEWER_FORMAT, read_record, write_record
 from ktctl.findings import KtctlError
 from ktctl.progress import Stage
 from ktctl.units import MIB
@@ -126,6 +126,16 @@ def open_conversion(folder: Path) -> Conversion:
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise KtctlError(DAMAGED_RECORD.finding(f"{path} is damaged ({error!r:.200}).")) from error
+
+
+def surviving_conversion(folder: Path) -> Conversion | None:
+    """None if the manifest is absent or damaged, as it then vouches for nothing. A newer one is refused."""
+    try:
+        return open_conversion(folder)
+    except KtctlError as error:
+        if error.findings[0].id == NEWER_FORMAT.id:
+            raise
+        return None
 
 
 def _part_record(fields: Mapping[str, Any]) -> PartRecord:

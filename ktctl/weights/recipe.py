@@ -49,9 +49,6 @@ class Encoder(Protocol):
 def conversion_name(source: Source, recipe: Recipe) -> str:
     """The conversion's folder in a store: readable, with a digest of all that it depends on."""
     key = json.dumps([source.identity or source.name, asdict(recipe)], sort_keys=True)
-    label = f"{Path(source.name).name[:80]}-{recipe.method[:20]}"
-    return (
-        re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-.")
-        + "-"
-        + hashlib.sha256(key.encode()).hexdigest()[:10]
-    )
+    digest = hashlib.sha256(key.encode()).hexdigest()[:10]
+    label = f"{Path(source.name).name[:80]}-{recipe.method[:20]}-{digest}"
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", label).lstrip("-.")

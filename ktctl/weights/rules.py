@@ -1,6 +1,6 @@
 """What can go wrong in downloading, reading, converting and storing weights."""
 
-from ktctl.findings import Kind, Rule
+from ktctl.findings import Kind, Rule, Severity
 
 NOT_ENOUGH_DISK = Rule(
     "not-enough-disk",
@@ -62,4 +62,17 @@ UNKNOWN_CONVERSION = Rule(
     Kind.BAD_ARGUMENT,
     "The store has no conversion of that name.",
     "Take the name from `ktctl weights list`; add --store for a profile's own `weights.store`.",
+)
+REMOVAL_DECLINED = Rule(
+    "removal-declined",
+    Kind.BAD_ARGUMENT,
+    "The removal was not confirmed, and nothing was deleted.",
+    "Run the command again and answer yes, or add --yes.",
+)
+FILES_LEFT = Rule(
+    "conversion-files-left",
+    Kind.BAD_FILE,
+    "A conversion's folder holds files that ktctl cannot tell are its own, so they were left.",
+    "Look at them, and delete the folder yourself if they are not needed.",
+    Severity.WARNING,
 )

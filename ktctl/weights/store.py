@@ -1,26 +1,25 @@
 """The one store of converted weights: a folder for each checkpoint and recipe."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ktctl import paths
-from ktctl.files import DAMAGED_RECORD
-from ktctl.findings import Finding, KtctlError
+from ktctl.findings import Finding, KtctlError, Severity
 from ktctl.model import Source
-from ktctl.model.waiting import exclusively
 from ktctl.progress import Progress
-from ktctl.weights.converting import Converter, clear_leftovers, parts_to_write, recheck
+from ktctl.weights.converting import Converter, parts_to_write
 from ktctl.weights.disk import explaining_writes
-from ktctl.weights.locks import USE_LOCK, WRITE_LOCK, in_use, unused
-from ktctl.weights.manifest import MANIFEST, Conversion, open_conversion
+from ktctl.weights.locks import USE_LOCK, writing
+from ktctl.weights.manifest import MANIFEST, Conversion, open_conversion, surviving_conversion
 from ktctl.weights.recipe import Encoder, Recipe, conversion_name
-from ktctl.weights.rules import DAMAGED_PART, UNFINISHED, UNKNOWN_CONVERSION
+from ktctl.weights.rules import UNKNOWN_CONVERSION
 
 
 class Store:
     def __init__(self, root: Path | None = None) -> None:
-        self.root = root or paths.weights_dir()
+        self.root = root.expanduser().absolute() if root else paths.weights_dir()
 
     def folder(self, source: Source, recipe: Recipe) -> Path:
         return self.root / conversion_name(source, recipe)
@@ -38,10 +37,20 @@ class Store:
                 conversions.append(open_conversion(folder))
         return conversions
 
+    def unreadable(self) -> Sequence[Finding]:
+        """Warnings about the conversions that `list` leaves out."""
+        findings = []
+        for folder in self.folders():
+            try:
+                open_conversion(folder)
+            except KtctlError as error:
+                findings += [replace(finding, severity=Severity.WARNING) for finding in error.findings]
+        return findings
+
     def find(self, name: str) -> Path:
         """A conversion's folder, by its name or its path."""
         for folder in self.folders():
-            if name == folder.name or Path(name).absolute() == folder.absolute():
+            if name == folder.name or Path(name).absolute() == folder:
                 return folder
         raise KtctlError(UNKNOWN_CONVERSION.finding(f"{self.root} has no conversion named {name}."))
 
@@ -61,73 +70,9 @@ class Store:
             part.intermediate for part in conversion.parts.values()
         ):
             return conversion
-        with explaining_writes(conversion.folder), _writing(conversion.folder, progress):
-            return Converter(self._current(source, encoder.recipe), encoder, progress).run()
+        with explaining_writes(conversion.folder), writing(conversion.folder, progress):
+            return Converter(source, self._current(source, encoder.recipe), encoder, progress).run()
 
     def _current(self, source: Source, recipe: Recipe) -> Conversion:
-        """An absent or damaged manifest vouches for nothing. A newer one is refused."""
         folder = self.folder(source, recipe)
-        try:
-            return open_conversion(folder)
-        except KtctlError as error:
-            if error.findings[0].id not in (UNFINISHED.id, DAMAGED_RECORD.id):
-                raise
-            return Conversion(folder, source.name, source.identity, recipe, {})
-
-
-def verify(folder: Path, progress: Progress) -> list[Finding]:
-    """Read every part. Damaged ones are marked unfinished, so that the next `pull` or `up` remakes them."""
-    with in_use(folder):
-        before = open_conversion(folder)
-        _, damaged = recheck(before, before.parts, progress)
-        if damaged:
-            with suppress(OSError), _writing(folder, progress):  # a read-only store can still be judged
-                recheck(open_conversion(folder), damaged, Progress())[0].save()
-    findings = [
-        DAMAGED_PART.finding(f"{folder / name} is missing, cut short or altered.") for name in damaged
-    ]
-    unwritten = [name for name, part in before.parts.items() if not (part.crc32 or part.intermediate)]
-    if unwritten:
-        findings.append(
-            UNFINISHED.finding(f"{folder.name} lacks {len(unwritten)} of {len(before.parts)} parts.")
-        )
-    return findings
-
-
-def remove(folder: Path) -> Sequence[Path]:
-    """Delete what ktctl wrote there. Returns what was left because it is someone else's."""
-    with unused(folder):
-        try:
-            names = list(open_conversion(folder).parts)
-        except KtctlError as error:
-            if error.findings[0].id not in (UNFINISHED.id, DAMAGED_RECORD.id):
-                raise
-            names = []
-        clear_leftovers(folder)
-        # The manifest goes last, so that an interrupted removal can be repeated.
-        for name in (*names, MANIFEST, WRITE_LOCK, USE_LOCK):
-            (folder / name).unlink(missing_ok=True)
-        left = sorted(folder.iterdir())
-    if not left:
-        with suppress(OSError):  # a link to another disk, or a conversion that has just begun again
-            folder.rmdir()
-    return left
-
-
-@contextmanager
-def _writing(folder: Path, progress: Progress) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / USE_LOCK).touch()
-    with in_use(folder), ExitStack() as waiting:
-        stages = []
-
-        def show_waiting() -> None:
-            if not stages:
-                stages.append(waiting.enter_context(progress.stage("Waiting for another ktctl's conversion")))
-            with suppress(KtctlError):
-                conversion = open_conversion(folder)
-                stages[0].detail(f"{len(conversion.finished)} of {len(conversion.parts)} parts")
-
-        with exclusively(folder / WRITE_LOCK, show_waiting):
-            waiting.close()
-            yield
+        return surviving_conversion(folder) or Conversion(folder, source.name, source.identity, recipe, {})

@@ -45,7 +45,7 @@ class Hub:
         return commit
 
     def fail(self, pattern, fault, times=1):
-        """Answer GETs whose path holds `pattern` with a status, or "cut", "stall" or "flip" the body halfway."""
+        """For GETs whose path holds `pattern`: a status, or "cut", "stall" or "flip" halfway."""
         self.faults += [(pattern, fault)] * times
 
     def sent(self, pattern):
@@ -159,6 +159,8 @@ def mock_hub(monkeypatch, tmp_path):
     for variable, value in variables.items():
         monkeypatch.setenv(variable, str(value))
     monkeypatch.setattr(constants, "ENDPOINT", server.hub.url)
+    template = server.hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

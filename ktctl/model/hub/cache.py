@@ -21,8 +21,12 @@ _PREFIX = "models--"
 _NOTE_VERSION = 1
 
 
+def root() -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
 def repo_folder(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE).absolute() / (_PREFIX + repo.replace("/", "--"))
+    return root() / (_PREFIX + repo.replace("/", "--"))
 
 
 def snapshot_folder(repo: str, commit: str) -> Path:
@@ -41,7 +45,7 @@ def cached_models() -> list[str]:
     """The Hub ids of which some weights are on disk, dense models included."""
     return sorted(
         folder.name.removeprefix(_PREFIX).replace("--", "/")
-        for folder in Path(constants.HF_HUB_CACHE).glob(_PREFIX + "*")
+        for folder in root().glob(_PREFIX + "*")
         if any(path.suffix in (".safetensors", ".gguf") for path in folder.glob("snapshots/*/**/*"))
     )
 

@@ -26,7 +26,9 @@ def matches(path: Path, sha256: str, stage: Stage, *, reread: bool = False) -> b
     if intact:
         remember(path, sha256)
     else:
-        _mark(path, sha256).unlink(missing_ok=True)
+        for mark in filter(Path.exists, _marks(path, sha256)):
+            with suppress(OSError):
+                mark.unlink()
     return intact
 
 
@@ -41,18 +43,23 @@ def digest_of(file: BinaryIO, stage: Stage) -> "hashlib._Hash":
 
 
 def is_remembered(path: Path, sha256: str) -> bool:
-    return _mark(path, sha256).exists()
+    return any(mark.exists() for mark in _marks(path, sha256))
 
 
 def remember(path: Path, sha256: str) -> None:
-    with suppress(OSError):
-        _mark(path, sha256).parent.mkdir(parents=True, exist_ok=True)
-        _mark(path, sha256).touch()
+    for mark in _marks(path, sha256):
+        with suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+            return
 
 
-def _mark(path: Path, sha256: str) -> Path:
+def _marks(path: Path, sha256: str) -> list[Path]:
+    """Beside the repository's blobs, so as to be deleted with them, or with us if the cache is read-only."""
     status = path.stat()
-    return paths.cache_dir() / "checked" / f"{sha256}-{status.st_size}-{status.st_mtime_ns}"
+    name = f"{sha256}-{status.st_size}-{status.st_mtime_ns}"
+    repository = next(folder for folder in path.parents if folder.parent == cache.root())
+    return [repository / ".ktctl-checked" / name, paths.cache_dir() / "checked" / name]
 
 
 def partial_path(repo: str, blob: str) -> Path:

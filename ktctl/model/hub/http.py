@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
 from ktctl.findings import Finding, KtctlError
@@ -35,7 +35,7 @@ def hub_name() -> str:
 
 
 def file_url(repo: str, commit: str, name: str) -> str:
-    return hf_hub_url(repo, name, revision=commit, endpoint=constants.ENDPOINT)
+    return f"{constants.ENDPOINT}/{repo}/resolve/{commit}/{quote(name)}"
 
 
 @contextmanager

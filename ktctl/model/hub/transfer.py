@@ -72,7 +72,7 @@ class Transfer:
         path = repo_folder / "blobs" / blob.name
         if (blob.size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE and not self._is_whole(path, blob):
             self._fetch_with_xet()
-        with exclusively(repo_folder.parent / ".locks" / repo_folder.name / f"{blob.name}.lock", self._wait):
+        with exclusively(cache.root() / ".locks" / repo_folder.name / f"{blob.name}.lock", self._wait):
             if not self._is_whole(path, blob):
                 self._fetch(blob, path)
             self._reach(path.stat().st_size)

@@ -1,0 +1,50 @@
+"""Small GGUF files of zeros, written by the gguf package."""
+
+import gguf
+import numpy as np
+
+HIDDEN, WIDTH, EXPERTS, VOCAB = 256, 256, 4, 300
+
+
+def write_gguf(
+    path, architecture="qwen3moe", *, layers=2, expert_type="Q4_K", keys=None, tensors=None, split_tensors=0
+):
+    """`keys` are added under the architecture, and `tensors` are shapes by name. Returns the first split."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split_tensors)
+    stated = {
+        "block_count": layers,
+        "context_length": 4096,
+        "embedding_length": HIDDEN,
+        "feed_forward_length": 512,
+        "expert_count": EXPERTS,
+        "expert_used_count": 2,
+        "attention.head_count": 4,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 32,
+        "attention.value_length": 32,
+    }
+    for key, value in (stated | (keys or {})).items():
+        (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{key}", value)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_token_list([f"token {number}" for number in range(VOCAB)])
+    writer.add_token_scores([0.0] * 5000)
+
+    shapes = {"token_embd.weight": (VOCAB, HIDDEN), "output.weight": (VOCAB, HIDDEN)}
+    for layer in range(layers):
+        shapes |= {f"blk.{layer}.attn_norm.weight": (HIDDEN,), f"blk.{layer}.attn_q.weight": (128, HIDDEN)}
+        shapes |= {
+            f"blk.{layer}.ffn_{name}_exps.weight": (EXPERTS, WIDTH, HIDDEN) for name in ("gate", "up", "down")
+        }
+    for name, shape in (shapes | (tensors or {})).items():
+        if shape:
+            kind = gguf.GGMLQuantizationType[expert_type if "_exps" in name else "F16"]
+            writer.add_tensor(
+                name, np.zeros(gguf.quant_shape_to_byte_shape(shape, kind), np.uint8), raw_dtype=kind
+            )
+    first = writer.format_shard_names(path)[0]
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return first
