@@ -12,6 +12,7 @@ from ktctl.backends.ktransformers.methods import Experts, Kernel
 from ktctl.backends.ktransformers.pools import check_pools
 from ktctl.backends.ktransformers.runtime import CHECKED_VERSION, FIRST_WITH_WHEELS, Environment
 from ktctl.backends.placement import Placement
+from ktctl.backends.remote_code import check_remote_code
 from ktctl.findings import Finding
 from ktctl.units import GIB
 
@@ -32,6 +33,7 @@ def check(case: Case, placement: Placement, environment: Environment) -> Iterato
     yield from _check_prefill(placement, experts, environment)
     yield from check_pools(case, placement)
     yield from _check_values(case, placement, environment)
+    yield from check_remote_code(case)
     yield from _check_version(environment)
 
 

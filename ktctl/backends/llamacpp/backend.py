@@ -109,7 +109,14 @@ class LlamaCpp(Backend):
             download_gguf(gguf.holder, gguf.variant, progress)
             return
         store, folder = Store(case.profile.weights.store), storage.checkpoint_folder(case)
-        making = encoder.GgufEncoder(model, gguf.quant, folder, binary_of(case).quantizer, placement.threads)
+        making = encoder.GgufEncoder(
+            model,
+            gguf.quant,
+            folder,
+            binary_of(case).quantizer,
+            placement.threads,
+            case.profile.trust_remote_code,
+        )
         if not store.is_ready(model.source, making):
             building.install_converter(progress)
             download(model, progress)

@@ -11,6 +11,7 @@ from ktctl.backends.llamacpp.files import Gguf, gguf_of
 from ktctl.backends.llamacpp.options import Options, options_for
 from ktctl.backends.llamacpp.quants import REPACKED_TYPES
 from ktctl.backends.placement import Placement
+from ktctl.backends.remote_code import check_remote_code
 from ktctl.findings import Finding, Severity
 from ktctl.machine import Machine
 from ktctl.model.facts import Format
@@ -93,6 +94,8 @@ def _check_source(case: Case, gguf: Gguf, binary: Binary) -> Iterator[Finding]:
         yield rules.NEEDS_GGUF.finding(message, changes=_AUTO_METHOD)
     elif needs_quantizer(gguf.quant) and binary.flags and not binary.has_quantizer:
         yield rules.NOT_FOUND.finding(f"Making {name} needs {binary.quantizer}, which is not there.")
+    else:
+        yield from check_remote_code(case)
 
 
 def _check_cache(case: Case, placement: Placement, options: Options) -> Iterator[Finding]:

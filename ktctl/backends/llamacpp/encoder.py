@@ -1,5 +1,6 @@
 """From a checkpoint to a GGUF file: llama.cpp's converter, and then its quantizer where the type needs it."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class GgufEncoder:
     checkpoint: Path
     quantizer: Path
     threads: int
+    trust_remote_code: bool
 
     @property
     def recipe(self) -> Recipe:
@@ -61,13 +63,29 @@ class GgufEncoder:
         if part.intermediate or not needs_quantizer(self.quant):
             kind = "bf16" if part.intermediate else self.quant.name.lower()
             doing = "Converting to GGUF"
-            command = [*building.converter_command(), self.checkpoint, "--outtype", kind, "--outfile", path]
+            source = self.checkpoint
+            if not self.trust_remote_code:
+                source = _without_code(source, path.with_name(f"{path.name}.view") / source.name)
+            command = [*building.converter_command(), source, "--outtype", kind, "--outfile", path]
         else:
             kind = _QUANTIZER_NAMES.get(self.quant.name, self.quant.name)
             doing = f"Quantizing to {self.quant.name}"
             command = [self.quantizer, path.with_name(_WIDE_FILE), path, kind, str(self.threads)]
         stage.detail(doing.lower()[0] + doing[1:])
         run_child(command, doing, rules.CONVERSION_FAILED, on_line=_reporter(stage, part.size))
+
+
+def _without_code(checkpoint: Path, view: Path) -> Path:
+    """Links to a checkpoint's data alone. For some families the converter runs a model's code unasked."""
+    view.mkdir(parents=True)
+    for file in checkpoint.iterdir():
+        if file.name in ("config.json", "tokenizer_config.json"):
+            settings = json.loads(file.read_bytes())
+            settings.pop("auto_map", None)
+            (view / file.name).write_text(json.dumps(settings))
+        elif file.suffix != ".py":
+            (view / file.name).symlink_to(file)
+    return view
 
 
 def _reporter(stage: Stage, size: int) -> Callable[[str], None]:

@@ -1,0 +1,28 @@
+"""Models whose tokenizer is Python code of their own, which runs only if the profile says so."""
+
+from collections.abc import Iterator
+
+from ktctl.backends.interface import Case
+from ktctl.findings import Finding, Kind, Rule, Severity
+
+NEEDS_REMOTE_CODE = Rule(
+    "needs-remote-code",
+    Kind.BAD_ARGUMENT,
+    "The model cannot be loaded without running Python code that comes with it.",
+    "If you trust the publisher, set trust_remote_code: true.",
+)
+
+
+def check_remote_code(case: Case) -> Iterator[Finding]:
+    """Model classes need no trust, as the backends have their own. A tokenizer without a JSON file does."""
+    names = {file.name for file in case.model.source.support_files}
+    if case.profile.trust_remote_code or not case.model.has_remote_code or "tokenizer.json" in names:
+        return
+    if "tokenizer_config.json" in names:
+        message = f"The tokenizer of {case.model.source.name} is Python code that comes with the model."
+        yield NEEDS_REMOTE_CODE.finding(message, changes={"trust_remote_code": True})
+    else:
+        message = (
+            "The model comes with Python code, and its config alone does not show whether that must run."
+        )
+        yield NEEDS_REMOTE_CODE.finding(message, severity=Severity.NOTE)
