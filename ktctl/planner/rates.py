@@ -1,6 +1,5 @@
 """What the hardware under a placement can do at best, with estimates for what a machine leaves unsaid."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -63,27 +62,18 @@ def memory_gb_s(machine: Machine) -> float:
 
 
 def cpu_rates(machine: Machine, pools: Sequence[Pool]) -> CpuRates:
-    """Pools have equal work, so all go at the pace of the weakest."""
-    workers = Counter(cpu for pool in pools for cpu in pool.cpus)
-    worth: dict[int, float] = {}  # of one worker on each CPU
-    cores_of_nodes, sockets = 0, set()
+    workers = {cpu for pool in pools for cpu in pool.cpus}
+    cores, cores_of_nodes, sockets = 0.0, 0, set()
     for node in machine.nodes:
-        before = len(worth)
-        for core in node.cores:
-            if used := [cpu for cpu in core.cpus if cpu in workers]:
-                whole = (_EFFICIENCY_CORE if core.kind == "efficiency" else 1) + _SMT_SIBLING * (
-                    len(used) - 1
-                )
-                for cpu in used:
-                    worth[cpu] = whole / len(used) / workers[cpu]
-                sockets.add(core.socket)
-        cores_of_nodes += len(node.cores) * (len(worth) > before)
-    busy = [pool for pool in pools if pool.cpus]
-    cores = len(busy) * min(sum(worth.get(cpu, 1) for cpu in pool.cpus) for pool in busy)
+        busy = [(core, count) for core in node.cores if (count := len(workers.intersection(core.cpus)))]
+        for core, count in busy:
+            cores += (_EFFICIENCY_CORE if core.kind == "efficiency" else 1) + _SMT_SIBLING * (count - 1)
+            sockets.add(core.socket)
+        cores_of_nodes += len(node.cores) if busy else 0
     return CpuRates(
-        memory_bytes_s=memory_gb_s(machine) * GIGA * max(1, cores_of_nodes) / machine.physical_cores,
+        memory_bytes_s=memory_gb_s(machine) * GIGA * cores_of_nodes / machine.physical_cores,
         cores=min(cores, machine.cpu.quota or cores),
-        sockets=max(1, len(sockets)),
+        sockets=len(sockets),
         vector_share=_by_isa(_VECTOR_SHARE, machine.cpu.isa, _SCALAR_SHARE),
         has_amx="amx_int8" in machine.cpu.isa,
     )

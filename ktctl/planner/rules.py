@@ -119,7 +119,7 @@ CORES_TAKEN = Rule(
     Severity.WARNING,
 )
 PORT_CLAIMED = Rule(
-    "port-claimed",
+    "port-of-another-deployment",
     Kind.PORT_NETWORK,
     "Another deployment listens on this port.",
     "Change server.port, or stop the other deployment.",

@@ -72,16 +72,16 @@ class Search:
         )
         start = min(by_pools, settled, key=lambda attempt: attempt.distance)
         chunks = self._values("chunk_size", self.choices.chunk_sizes)
-        thresholds = self._values("gpu_prefill_threshold", self.choices.gpu_prefill_thresholds)
-        reachable = [pair for pair in product(chunks, thresholds) if pair[1] <= pair[0]]
+        # A long prompt streams under any threshold, so one stands for all until the chunk size is known.
+        thresholds = self._thresholds[:2]
         attempts = [
             self.filled(
                 start.placement, tensor_parallel=gpus, chunk_size=chunk, gpu_prefill_threshold=threshold
             )
-            for gpus in self._gpu_counts
-            for chunk, threshold in reachable
+            for gpus, chunk, threshold in product(self._gpu_counts, chunks, thresholds)
+            if threshold <= chunk
         ]
-        return best_of([*attempts, start])
+        return self._with_threshold_that_pays(best_of([*attempts, start]))
 
     def filled(self, placement: Placement, **changes: Any) -> Attempt:
         return self._fill_gpus(self._attempt(self._with(placement, **changes)))
@@ -89,6 +89,10 @@ class Search:
     @property
     def _gpu_counts(self) -> Sequence[int]:
         return self._values("tensor_parallel", self.choices.tensor_parallel or (1,))
+
+    @property
+    def _thresholds(self) -> Sequence[int]:
+        return sorted(self._values("gpu_prefill_threshold", self.choices.gpu_prefill_thresholds))
 
     @property
     def _pool_counts(self) -> Sequence[int]:
@@ -117,7 +121,7 @@ class Search:
             gpu_experts=pins.get("gpu_experts", 0),
             gpu_expert_layers=pins.get("gpu_expert_layers", 0),
             tensor_parallel=self._gpu_counts[0],
-            gpu_prefill_threshold=min(self._values("gpu_prefill_threshold", choices.gpu_prefill_thresholds)),
+            gpu_prefill_threshold=self._thresholds[0],
         )
         return self._with(placement, threadpools=placement.threadpools)
 
@@ -147,6 +151,20 @@ class Search:
                 break
             other = self._lean(self._with(attempt.placement, **{key: value}))
             attempt = min(attempt, other, key=lambda each: each.distance)
+        return attempt
+
+    def _with_threshold_that_pays(self, attempt: Attempt) -> Attempt:
+        """The fewest tokens for which streaming beats the CPU."""
+        placement, timing = attempt.placement, attempt.timing
+        if not placement.gpu_prefill_threshold:
+            return attempt
+        on_cpu = replace(timing, placement=replace(placement, gpu_prefill_threshold=0))
+        for tokens in self._thresholds:
+            if 0 < tokens <= placement.chunk_size and timing.prefill_seconds(tokens) < on_cpu.prefill_seconds(
+                tokens
+            ):
+                other = self._attempt(replace(placement, gpu_prefill_threshold=tokens))
+                return min(other, attempt, key=lambda each: each.distance)
         return attempt
 
     def _fill_gpus(self, empty: Attempt) -> Attempt:

@@ -1,0 +1,171 @@
+"""The bundled backend, behind the common interface."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ktctl import paths
+from ktctl.backends.bundled import checks, engine, memory, runtime, speed
+from ktctl.backends.bundled.methods import all_methods, offered_methods
+from ktctl.backends.interface import Api, Backend, Case, Launch
+from ktctl.backends.inventory import Runtime
+from ktctl.backends.ledger import Ledger
+from ktctl.backends.placement import Choices, Method, Placement
+from ktctl.backends.speed import SpeedConstants
+from ktctl.backends.storage import checkpoint_folder, conversion_folder, visible_gpus
+from ktctl.engine import layout
+from ktctl.engine.config import API_KEY_VARIABLE, Pool
+from ktctl.engine.torch_runner import sizes, support
+from ktctl.findings import Finding
+from ktctl.model import ModelFacts
+from ktctl.profile import Profile
+from ktctl.progress import Progress
+from ktctl.weights.recipe import Recipe, conversion_name
+
+_CPU_CHUNKS = (512, 1024, 2048, 4096, 128)
+_GPU_CHUNKS = (8192, 4096, 2048, 1024, 512, 128)
+_THRESHOLDS = (0, 128, 256, 512, 1024, 2048, 4096)
+
+
+class Bundled(Backend):
+    name = "bundled"
+    api = Api(uncached_fields={"cache_prompt": False}, key_variable=API_KEY_VARIABLE)
+    planned_flags = checks.PLANNED_FLAGS
+    dropped_variables = (
+        "KTCTL_ISA",
+        API_KEY_VARIABLE,
+        "OMP_*",
+        "GOMP_*",
+        "KMP_*",
+        "PYTORCH_*",
+        "TRITON_INTERPRET",
+    )
+
+    def expected_runtime(self, profile: Profile) -> Runtime:
+        return runtime.expected_runtime(profile)
+
+    def methods(self, case: Case) -> Sequence[Method]:
+        return offered_methods(case)
+
+    def find_method(self, case: Case, name: str) -> Method | None:
+        return all_methods(case).get(name.lower())
+
+    def choices(self, case: Case, method: Method) -> Sequence[Choices]:
+        nodes = case.share.nodes
+        pools = list(dict.fromkeys((len(nodes), len({node.socket for node in nodes}), 1)))
+        on_cpu = Choices(False, pools, _chunks(case, _CPU_CHUNKS), [engine.kv_type(case, on_gpu=False)])
+        if not case.share.gpus:
+            return [on_cpu]
+        on_gpu = Choices(
+            on_gpu=True,
+            threadpools=pools,
+            chunk_sizes=_chunks(case, _GPU_CHUNKS),
+            kv_caches=[engine.kv_type(case, on_gpu=True)],
+            gpu_prefill_thresholds=_THRESHOLDS,
+            gpu_fill="gpu_experts",
+        )
+        return [on_gpu, on_cpu]
+
+    def threads(self, case: Case, threadpools: int, on_gpu: bool) -> int:
+        """The calling thread is itself a worker, but one that launches GPU work needs a core beside them."""
+        share = case.share
+        cores = sum({node.id: len(node.cores) for node in engine.pool_nodes(case, threadpools)}.values())
+        spare = (share.max_threads >= 3) + (share.max_threads >= 8) if on_gpu else 0
+        return min(cores, share.max_threads - spare)
+
+    def pools(self, case: Case, placement: Placement) -> Sequence[Pool]:
+        return engine.pools(case, placement.threadpools, placement.threads)
+
+    def check(self, case: Case, placement: Placement) -> Iterable[Finding]:
+        return checks.check(case, placement)
+
+    def ledger(self, case: Case, placement: Placement) -> Ledger:
+        return memory.ledger(case, placement)
+
+    def speed_constants(self, case: Case, placement: Placement) -> SpeedConstants:
+        if placement.on_gpu:
+            constants = speed.TORCH_GPU if support.captures_graphs(case.model) else speed.TORCH_GPU_EAGER
+        else:
+            constants = speed.NATIVE if engine.is_native(case, on_gpu=False) else speed.TORCH_CPU
+        return speed.unbound(constants) if engine.spans_nodes(case, placement.threadpools) else constants
+
+    def dense_bytes(self, case: Case, placement: Placement, method: Method) -> float:
+        model = case.model
+        if engine.is_native(case, placement.on_gpu):
+            return layout.dense_bytes_per_token(model, method.name)
+        return _torch_dense_bytes(model)
+
+    def reasons(self, case: Case, placement: Placement) -> Mapping[str, str]:
+        runner = "native" if engine.is_native(case, placement.on_gpu) else "torch"
+        reasons = {"kv_cache": f"The {runner} runner's own type."}
+        if placement.on_gpu and placement.threads < case.share.max_threads:
+            reasons["threads"] = "One on each physical core, less those that drive the GPU."
+        if placement.on_gpu and len(case.share.gpus) > 1:
+            reasons["tensor_parallel"] = "The bundled backend uses one GPU."
+        if engine.spans_nodes(case, placement.threadpools):
+            reasons["threadpools"] = (
+                "One pool over all nodes, with unbound memory: one for each does not work here."
+            )
+        return reasons
+
+    def launch(self, case: Case, placement: Placement) -> Launch:
+        profile, installed = case.profile, runtime.runtime_of(case)
+        conversion = conversion_folder(case, layout.recipe(placement.method))
+        config = replace(
+            engine.sizing(case, placement),
+            model=checkpoint_folder(case),
+            weights=conversion,
+            served_name=case.served_name,
+            host=profile.server.host,
+            port=profile.server.port,
+            routing_counts=_routing_counts(case) if placement.on_gpu else None,
+            trust_remote_code=profile.trust_remote_code,
+        )
+        native, gpu = engine.is_native(case, placement.on_gpu), checks.chosen_gpu(case)
+        python = installed.executable if native else installed.torch_python(placement.on_gpu)
+        command = [str(python), "-m", "ktctl.engine", *config.to_arguments(), *profile.extra_args]
+        return Launch(
+            command, visible_gpus(case, [gpu.gpu.index]) if gpu and placement.on_gpu else {}, conversion
+        )
+
+    def find_runtime(self, profile: Profile) -> Runtime:
+        return runtime.find_runtime(profile)
+
+    def install_runtime(self, case: Case, placement: Placement, progress: Progress) -> Runtime:
+        installed = runtime.runtime_of(case)
+        if engine.is_native(case, placement.on_gpu) or not installed.needs_environment(placement.on_gpu):
+            return installed
+        return runtime.install_environment(installed, case.machine.driver, progress)
+
+    def prepare_weights(self, case: Case, placement: Placement, progress: Progress) -> None:
+        # These bring numpy, the kernels and the hub's client, which planning does without.
+        from ktctl.engine.encoder import BundledEncoder
+        from ktctl.weights.download import download
+        from ktctl.weights.store import Store
+
+        model, native = case.model, engine.is_native(case, placement.on_gpu)
+        store = Store(case.profile.weights.store)
+        encoder = BundledEncoder(model, checkpoint_folder(case), placement.method, dense=native)
+        download(model, progress, weights=not (native and store.is_ready(model.source, encoder)))
+        store.convert(model.source, encoder, progress)
+
+
+def _chunks(case: Case, sizes: Sequence[int]) -> list[int]:
+    """A chunk holds a token of every running request."""
+    concurrency = case.profile.concurrency
+    return [size for size in sizes if size >= concurrency] or [concurrency]
+
+
+def _torch_dense_bytes(model: ModelFacts) -> float:
+    return (
+        1 if sizes.keeps_fp8(model) else 2
+    ) * model.parameters.dense_layers + 2 * model.parameters.embeddings
+
+
+def _routing_counts(case: Case) -> Path:
+    """One file for a model, whatever its method."""
+    name = conversion_name(case.model.source, Recipe("bundled", "routing"))
+    return paths.cache_dir() / "routing" / f"{name}.json"
+
+
+BACKEND = Bundled()

@@ -1,0 +1,114 @@
+"""The bundled backend's rules, applied."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from ktctl.backends.arguments import flags_in, value_of
+from ktctl.backends.bundled import engine, rules
+from ktctl.backends.bundled.methods import holds_fp8
+from ktctl.backends.bundled.runtime import driver_cuda, runtime_of
+from ktctl.backends.interface import Case
+from ktctl.backends.placement import Placement
+from ktctl.backends.share import GpuShare
+from ktctl.engine.torch_runner import support
+from ktctl.findings import Finding
+from ktctl.machine.concerns import concerns
+from ktctl.machine.rules import NO_VECTOR_UNITS
+from ktctl.weights.rules import UNREADABLE_FORMAT
+
+PLANNED_FLAGS = {
+    "--model": "model",
+    "--weights": "weights.store",
+    "--served-name": "server.served_name",
+    "--runner": "",
+    "--host": "server.host",
+    "--port": "server.port",
+    "--context": "context",
+    "--concurrency": "concurrency",
+    "--chunk-size": "placement.chunk_size",
+    "--prefix-cache-tokens": "",
+    "--pools": "placement.threads and placement.threadpools",
+    "--device": "resources.gpus",
+    "--gpu-experts": "placement.gpu_experts",
+    "--gpu-prefill-threshold": "placement.gpu_prefill_threshold",
+    "--trust-remote-code": "trust_remote_code",
+}
+FREE_FLAGS = ("--chat-template", "--isa", "--routing-counts")
+
+
+def chosen_gpu(case: Case) -> GpuShare | None:
+    """The one with the most memory, of those that are new enough if any is."""
+    gpus = case.share.gpus
+    return next((gpu for gpu in gpus if _is_new_enough(gpu)), gpus[0] if gpus else None)
+
+
+def _is_new_enough(gpu: GpuShare) -> bool:
+    return (gpu.gpu.compute_capability or 0) >= support.MIN_COMPUTE_CAPABILITY
+
+
+def check(case: Case, placement: Placement) -> Iterator[Finding]:
+    yield from _check_case(case, placement.on_gpu)
+    model = case.model
+    if placement.method == "fp8" and not holds_fp8(model):
+        message = (
+            f"The experts of {model.source.name} are {model.expert_precision.format}, which fp8 cannot keep."
+        )
+        yield rules.METHOD_CHECKPOINT.finding(message, changes={"placement.method": "int8"})
+    if placement.kv_cache != (own := engine.kv_type(case, placement.on_gpu)):
+        message = f"kv_cache is {placement.kv_cache}, but the bundled backend's is {own} here."
+        yield rules.BAD_VALUE.finding(message, changes={"placement.kv_cache": None})
+    if placement.chunk_size < (concurrency := case.profile.concurrency):
+        message = f"chunk_size {placement.chunk_size} cannot hold a token for each of {concurrency} requests."
+        yield rules.BAD_VALUE.finding(message, changes={"placement.chunk_size": None})
+    if placement.gpu_prefill_threshold > placement.chunk_size:
+        yield rules.THRESHOLD_ABOVE_CHUNK.finding()
+
+
+@lru_cache(maxsize=16)
+def _check_case(case: Case, on_gpu: bool) -> list[Finding]:
+    return [
+        *_check_model(case, on_gpu),
+        *(_check_gpu(case) if on_gpu else ()),
+        *_check_arguments(case),
+        *(concern for concern in concerns(case.machine) if concern.id == NO_VECTOR_UNITS.id),
+    ]
+
+
+def _check_model(case: Case, on_gpu: bool) -> Iterator[Finding]:
+    model = case.model
+    if not model.expert_precision.is_readable:
+        stored = model.expert_precision.label or model.expert_precision.format
+        message = f"{model.source.name} is stored as {stored}, which the bundled backend cannot convert."
+        yield UNREADABLE_FORMAT.finding(message, changes={"backend": None})
+        return
+    if not engine.is_native(case, on_gpu):
+        yield from support.check_model(model, on_gpu)
+    names = {file.name for file in model.source.support_files}
+    # With no weights listed there is only a config to go by.
+    if model.source.shards and names and "tokenizer.json" not in names:
+        yield rules.NO_TOKENIZER.finding(f"{model.source.name} has no tokenizer.json.")
+
+
+def _check_gpu(case: Case) -> Iterator[Finding]:
+    gpu, runtime = chosen_gpu(case), runtime_of(case)
+    if gpu and not _is_new_enough(gpu):
+        capability = gpu.gpu.compute_capability or "none that is stated"
+        yield rules.GPU_TOO_OLD.finding(f"{gpu.gpu.name} has compute capability {capability}; 8.0 is needed.")
+    torch = runtime.adopted_torch if runtime.needs_environment(on_gpu=True) else runtime.own_torch
+    driver = driver_cuda(case.machine.driver)
+    if torch and torch.cuda is None:
+        yield support.NO_CUDA.finding(f"The torch in {runtime.adopted} was built without CUDA.")
+    elif torch and torch.cuda and driver and driver < torch.cuda:
+        yield support.NO_CUDA.finding(f"torch was built for CUDA {torch.cuda}, and the driver runs {driver}.")
+
+
+def _check_arguments(case: Case) -> Iterator[Finding]:
+    arguments = case.profile.extra_args
+    for flag in flags_in(arguments):
+        if flag not in (*FREE_FLAGS, *PLANNED_FLAGS):
+            yield rules.BAD_VALUE.finding(
+                f"extra_args holds {flag}, which the bundled backend does not have.",
+                fix=f"It takes {', '.join(FREE_FLAGS)}. Name the backend that the flag is meant for.",
+            )
+        elif flag in FREE_FLAGS and not value_of(arguments, flag):
+            yield rules.BAD_VALUE.finding(f"In extra_args, {flag} lacks its value.")

@@ -1,0 +1,65 @@
+"""A placement in the engine's terms: its runner, its pools and its configuration."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from ktctl.backends.interface import Case
+from ktctl.backends.placement import Placement
+from ktctl.backends.share import NodeShare, assign_threads
+from ktctl.engine import layout
+from ktctl.engine.config import EngineConfig, Pool, format_pools
+
+_NO_PATH = Path()
+_PREFIX_CACHE_TOKENS = 4096  # so that a side request does not evict a conversation that fills its context
+
+
+@lru_cache(maxsize=8)
+def _is_native_family(case: Case) -> bool:
+    return not layout.check_native(case.model)
+
+
+def is_native(case: Case, on_gpu: bool) -> bool:
+    return not on_gpu and _is_native_family(case)
+
+
+def kv_type(case: Case, on_gpu: bool) -> str:
+    return layout.NATIVE_KV_TYPE if is_native(case, on_gpu) else "bf16" if on_gpu else "f32"
+
+
+def spans_nodes(case: Case, threadpools: int) -> bool:
+    """A single pool takes every node's cores and leaves its memory unbound, so it fits any NUMA layout."""
+    return threadpools == 1 and len(case.share.nodes) > 1
+
+
+def pool_nodes(case: Case, threadpools: int) -> list[NodeShare]:
+    return list(case.share.nodes) if threadpools == 1 else case.share.spread_nodes(threadpools)
+
+
+@lru_cache(maxsize=64)
+def pools(case: Case, threadpools: int, threads: int) -> list[Pool]:
+    assigned = assign_threads(pool_nodes(case, threadpools), threads)
+    if spans_nodes(case, threadpools):
+        return [Pool(None, tuple(sorted(cpu for pool in assigned for cpu in pool.cpus)))]
+    return assigned if len(case.machine.nodes) > 1 else [Pool(None, pool.cpus) for pool in assigned]
+
+
+@lru_cache(maxsize=64)
+def _pools_argument(case: Case, threadpools: int, threads: int) -> str:
+    return format_pools(pools(case, threadpools, threads))
+
+
+def sizing(case: Case, placement: Placement) -> EngineConfig:
+    """All that the engine's memory depends on. The paths are left for `launch` to fill."""
+    return EngineConfig(
+        model=_NO_PATH,
+        weights=_NO_PATH,
+        runner="native" if is_native(case, placement.on_gpu) else "torch",
+        context=placement.context,
+        concurrency=case.profile.concurrency,
+        chunk_size=placement.chunk_size,
+        prefix_cache_tokens=min(placement.context, _PREFIX_CACHE_TOKENS),
+        pools=_pools_argument(case, placement.threadpools, placement.threads),
+        device="cuda" if placement.on_gpu else "cpu",
+        gpu_experts=min(placement.gpu_experts, case.model.num_experts) if placement.on_gpu else 0,
+        gpu_prefill_threshold=placement.gpu_prefill_threshold if placement.on_gpu else 0,
+    )

@@ -1,0 +1,68 @@
+"""The bundled backend's ledger, from the sizes that the engine itself allocates by."""
+
+import math
+from functools import lru_cache
+
+from ktctl.backends.bundled import engine
+from ktctl.backends.bundled.checks import chosen_gpu
+from ktctl.backends.bundled.runtime import TORCH_BYTES, runtime_of
+from ktctl.backends.interface import Case
+from ktctl.backends.ledger import DiskItem, Item, Ledger
+from ktctl.backends.placement import Placement
+from ktctl.backends.storage import checkpoint_item, conversion_item
+from ktctl.engine import layout
+from ktctl.engine.torch_runner import sizes
+from ktctl.units import MIB
+
+_CONVERTER_BYTES, _CONVERTER_THREAD_BYTES = 150 * MIB, 4 * MIB
+
+
+def ledger(case: Case, placement: Placement) -> Ledger:
+    model, method, config = case.model, placement.method, engine.sizing(case, placement)
+    native = engine.is_native(case, placement.on_gpu)
+    if native:
+        ram, vram = layout.native_memory_items(model, config, method), {}
+    else:
+        ram, vram = sizes.memory_items(model, config, _expert_bytes(case, method))
+    nodes = _weight_nodes(case, placement.threadpools, placement.threads)
+    gpu = chosen_gpu(case)
+    return Ledger(
+        ram=[
+            Item(name, size, nodes if name in ("experts", "dense weights") else ())
+            for name, size in ram.items()
+        ],
+        vram={gpu.gpu.index: [Item(name, size) for name, size in vram.items()]} if gpu and vram else {},
+        disk=_disk_items(case, method, placement.on_gpu),
+        conversion_ram=[
+            Item("converter", _CONVERTER_BYTES + _CONVERTER_THREAD_BYTES * case.share.logical_cpus)
+        ],
+    )
+
+
+@lru_cache(maxsize=32)
+def _expert_bytes(case: Case, method: str) -> int:
+    return layout.expert_bytes(case.model, method)
+
+
+@lru_cache(maxsize=64)
+def _weight_nodes(case: Case, threadpools: int, threads: int) -> list[int]:
+    """Each pool's node, repeated in proportion to its threads."""
+    pools = engine.pools(case, threadpools, threads)
+    step = math.gcd(*(len(pool.cpus) for pool in pools))
+    return [pool.node for pool in pools if pool.node is not None for _ in range(len(pool.cpus) // step)]
+
+
+@lru_cache(maxsize=32)
+def _disk_items(case: Case, method: str, on_gpu: bool) -> list[DiskItem]:
+    native, runtime = engine.is_native(case, on_gpu), runtime_of(case)
+    converted = conversion_item(
+        case, layout.recipe(method), layout.conversion_bytes(case.model, method, dense=native)
+    )
+    checkpoint = checkpoint_item(case)
+    if native and converted.present == converted.size:
+        # The native runner reads no tensor of the checkpoint, so one that was deleted is not fetched again.
+        checkpoint = checkpoint._replace(size=checkpoint.present)
+    items = [checkpoint, converted]
+    if not native and runtime.needs_environment(on_gpu) and not runtime.adopted:
+        items.append(DiskItem("torch runtime", TORCH_BYTES, "runtime", TORCH_BYTES * runtime.has_environment))
+    return items

@@ -1,0 +1,47 @@
+"""What the bundled backend needs. The runners' own rules are in `ktctl.engine`."""
+
+from ktctl.findings import Kind, Rule, Severity
+
+METHOD_CHECKPOINT = Rule(
+    "bundled-method-checkpoint",
+    Kind.WEIGHTS_MISMATCH,
+    "fp8 keeps an FP8 checkpoint's own weights, and this checkpoint has none that it can hold.",
+    "Use int8, which has the same size, or the model's FP8 release.",
+)
+NO_TOKENIZER = Rule(
+    "bundled-no-tokenizer",
+    Kind.UNSUPPORTED_MODEL,
+    "The model has no tokenizer.json, which is the only tokenizer format that the bundled backend reads.",
+    "Set backend to auto, or use a copy of the model that has the file.",
+)
+GPU_TOO_OLD = Rule(
+    "bundled-gpu-too-old",
+    Kind.GPU_ARCH,
+    "The bundled backend needs an NVIDIA GPU of compute capability 8.0 or more.",
+    "Leave the placement on auto, so that the CPU does all the work, or use llama.cpp.",
+)
+BAD_VALUE = Rule(
+    "bundled-bad-value",
+    Kind.BAD_ARGUMENT,
+    "A value has no meaning for the bundled backend, or would keep it from starting.",
+    "Change the value that the message names.",
+)
+THRESHOLD_ABOVE_CHUNK = Rule(
+    "bundled-threshold-above-chunk",
+    Kind.BAD_ARGUMENT,
+    "The GPU prefill threshold is above the chunk size, so experts never stream.",
+    "Lower placement.gpu_prefill_threshold or raise placement.chunk_size.",
+    Severity.WARNING,
+)
+OTHER_VERSION = Rule(
+    "bundled-version",
+    Kind.PACKAGE_MISMATCH,
+    "The bundled backend is part of ktctl and has its version, but runtime.version names another.",
+    "Remove runtime.version, or name the backend that it is meant for.",
+)
+TORCH_UNUSABLE = Rule(
+    "bundled-torch-unusable",
+    Kind.PACKAGE_MISMATCH,
+    "runtime.path is not an environment on ktctl's Python version with a recent torch and transformers.",
+    "Install those there, or remove runtime.path so that ktctl makes a runtime.",
+)

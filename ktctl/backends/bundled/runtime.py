@@ -1,0 +1,142 @@
+"""The interpreter that runs the engine.
+
+The native runner needs only ktctl's own. The torch runner takes that one too if it has torch; otherwise it gets
+an environment on the same Python, into which this ktctl is linked. ktctl is never installed by name.
+"""
+
+import hashlib
+import re
+import site
+import sys
+import venv
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import distributions
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+import ktctl
+from ktctl import files, paths
+from ktctl.backends.bundled import rules
+from ktctl.backends.installs import Build, install, is_installed, python_in
+from ktctl.backends.interface import Case
+from ktctl.backends.inventory import Runtime
+from ktctl.machine import Driver
+from ktctl.profile import Profile
+from ktctl.progress import Progress
+from ktctl.units import GIB
+
+TORCH_REQUIREMENTS = ("torch>=2.11", "transformers>=5.17")
+TORCH_BYTES = 6 * GIB  # with its CUDA libraries
+
+_PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
+_PACKAGES = Path("lib", _PYTHON, "site-packages")
+_DEFAULT_CUDA = 13  # the major version of torch's usual wheels
+_CUDA_BUILD = re.compile(r"^cuda\b[^=\n]*= *['\"](\d+)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Torch:
+    """An installed torch, with transformers beside it."""
+
+    cuda: int | None  # the major version that it was built for
+
+
+@dataclass(frozen=True)
+class BundledRuntime(Runtime):
+    own_torch: Torch | None = None  # in ktctl's interpreter
+    adopted: Path | None = None  # `runtime.path`
+    adopted_torch: Torch | None = None
+    has_environment: bool = False
+
+    @property
+    def environment(self) -> Path:
+        """One for each installation of ktctl, since it links to that."""
+        key = "\n".join([sys.prefix, ktctl.__file__, str(self.adopted), *TORCH_REQUIREMENTS])
+        digest = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:8]
+        return paths.runtimes_dir() / f"torch-{_PYTHON}-{digest}"
+
+    def needs_environment(self, on_gpu: bool) -> bool:
+        own_will_do = self.own_torch is not None and (self.own_torch.cuda is not None or not on_gpu)
+        return self.adopted is not None or not own_will_do
+
+    def torch_python(self, on_gpu: bool) -> Path:
+        return python_in(self.environment) if self.needs_environment(on_gpu) else self.executable
+
+
+def expected_runtime(profile: Profile) -> BundledRuntime:
+    findings = []
+    if profile.runtime.version not in (None, ktctl.__version__):
+        message = (
+            f"runtime.version is {profile.runtime.version}, but the bundled backend is {ktctl.__version__}."
+        )
+        findings.append(rules.OTHER_VERSION.finding(message, changes={"runtime.version": None}))
+    path = profile.runtime.path
+    adopted = path.parent.parent if path and path.parent.name == "bin" else path
+    return BundledRuntime(ktctl.__version__, Path(sys.executable), True, tuple(findings), adopted=adopted)
+
+
+def find_runtime(profile: Profile) -> BundledRuntime:
+    runtime = expected_runtime(profile)
+    runtime = replace(
+        runtime, own_torch=find_torch(sys.path), has_environment=is_installed(runtime.environment)
+    )
+    if runtime.adopted is None:
+        return runtime
+    if torch := find_torch([str(runtime.adopted / _PACKAGES)]):
+        return replace(runtime, adopted_torch=torch)
+    message = f"{runtime.adopted / _PACKAGES} does not hold {' and '.join(TORCH_REQUIREMENTS)}."
+    finding = rules.TORCH_UNUSABLE.finding(message, changes={"runtime.path": None})
+    return replace(runtime, findings=(*runtime.findings, finding))
+
+
+def find_torch(search_path: Sequence[str]) -> Torch | None:
+    """From metadata and source, as importing torch takes seconds."""
+    found = {}
+    for requirement in map(Requirement, TORCH_REQUIREMENTS):
+        package = next(iter(distributions(name=requirement.name, path=list(search_path))), None)
+        if package is None or not requirement.specifier.contains(package.version, prereleases=True):
+            return None
+        found[requirement.name] = package
+    try:
+        build = _CUDA_BUILD.search(found["torch"].locate_file("torch/version.py").read_text(encoding="utf-8"))
+    except OSError:
+        return None
+    return Torch(int(build[1]) if build else None)
+
+
+def driver_cuda(driver: Driver | None) -> int | None:
+    major = (driver.cuda or "").partition(".")[0] if driver else ""
+    return int(major) if major.isdecimal() else None
+
+
+def install_environment(runtime: BundledRuntime, driver: Driver | None, progress: Progress) -> BundledRuntime:
+    def make(build: Build) -> None:
+        if runtime.adopted:
+            venv.create(build.folder, symlinks=True)
+        else:
+            # uv then takes torch from the index that has builds for an older driver.
+            older = ["--torch-backend=auto"] if (driver_cuda(driver) or _DEFAULT_CUDA) < _DEFAULT_CUDA else []
+            build.make_environment(sys.executable, *older, *TORCH_REQUIREMENTS)
+        _link_ktctl(build.folder, runtime.adopted)
+
+    install(runtime.environment, "Installing the torch runtime", progress, make)
+    return replace(runtime, has_environment=True)
+
+
+def _link_ktctl(environment: Path, adopted: Path | None) -> None:
+    """The environment's own packages come first, then those of `runtime.path`, then ktctl's."""
+    packages = environment / _PACKAGES
+    (packages / "ktctl").symlink_to(Path(ktctl.__file__).parent, target_is_directory=True)
+    known = (*site.getsitepackages(), site.getusersitepackages())
+    folders = [str(adopted / _PACKAGES)] if adopted else []
+    folders += [folder for folder in sys.path if folder in known]
+    # `addsitedir` also runs those folders' .pth files, which an editable install finds its kernels by.
+    lines = (f"import site; site.addsitedir({folder!a})\n" for folder in folders)
+    files.write_text(packages / "ktctl-link.pth", "".join(lines))
+
+
+def runtime_of(case: Case) -> BundledRuntime:
+    assert isinstance(case.runtime, BundledRuntime)
+    return case.runtime
