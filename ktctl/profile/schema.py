@@ -170,6 +170,11 @@ class Profile(Section):
             raise refusal(f"this ktctl reads profiles up to version {PROFILE_VERSION}.", "Upgrade ktctl.")
         return version
 
+    @classmethod
+    def check(cls, data: Mapping[str, Any]) -> Self:
+        """From values that a person typed: a bad one raises BadInputError."""
+        return validate(cls, data)
+
     @property
     def file(self) -> Path | None:
         """The absolute path that it was read from."""

@@ -29,7 +29,7 @@ def meminfo(prefix="", **gib):
 def write_snapshot(root, *, sockets=2, nodes=2, cores=8, smt=2, flags="sse4_2 avx avx2 fma f16c"):
     """Each node has 64 GiB: 32 free, 16 of file cache and 16 in use."""
     files = {
-        "proc/cpuinfo": f"processor\t: 0\nmodel name\t: Intel(R) Xeon(R) Test CPU @ 2.00GHz\nflags\t\t: {flags}",
+        "proc/cpuinfo": f"processor\t: 0\nmodel name\t: Intel(R) Xeon(R) Test @ 2GHz\nflags\t\t: {flags}",
         "proc/meminfo": meminfo(
             MemTotal=64 * nodes, MemFree=32 * nodes, MemAvailable=48 * nodes, SwapTotal=2
         ),

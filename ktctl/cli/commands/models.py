@@ -1,0 +1,29 @@
+"""`ktctl models`"""
+
+import typer
+from rich.text import Text
+
+from ktctl.cli import options, output
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel=options.SET_UP, epilog="Example: ktctl models --machine server.yaml")(models)
+
+
+def models(machine: options.MachineOption = None, as_json: options.JsonOption = False) -> None:
+    """List well-known and downloaded MoE models, and say which of them fit."""
+    from ktctl.machine.loading import load_machine
+    from ktctl.machine.probing import probe
+    from ktctl.tui.fits import COLUMNS, recommend, survey
+
+    fits = survey(load_machine(machine) if machine else probe())
+    best = recommend(fits)
+    if as_json:
+        output.print_json({"recommended": best and best.id, "models": [fit.to_json() for fit in fits]})
+        return
+    console = output.stdout()
+    output.print_table(COLUMNS, [fit.cells(fit is best, fit.id) for fit in fits], console)
+    console.print(Text("\n✓ fits  ★ recommended  ✗ does not. Speeds are predictions for one request.", "dim"))
+    if best:
+        elsewhere = ("--machine", machine) if machine else ()
+        console.print(f"Next: {output.command_line('init', '--model', best.id, *elsewhere)}", soft_wrap=True)

@@ -1,0 +1,53 @@
+"""The wizard's recommendations, taken without a screen."""
+
+from ktctl.findings import BadInputError, Kind, KtctlError, Rule
+from ktctl.machine import Machine
+from ktctl.planner import Plan
+from ktctl.tui.draft import Draft
+from ktctl.tui.fits import recommend, survey
+from ktctl.tui.subject import Subject
+
+NEEDS_TERMINAL = Rule(
+    "wizard-needs-terminal",
+    Kind.BAD_ARGUMENT,
+    "The wizard needs a terminal, and there is none.",
+    "Add --yes to write the recommended profile without a screen.",
+)
+PROFILE_EXISTS = Rule(
+    "profile-exists",
+    Kind.BAD_ARGUMENT,
+    "The file that `init` would write holds something else.",
+    "Name that file with -o to edit it, or name another.",
+)
+
+
+def recommended(draft: Draft, machine: Machine) -> tuple[Draft, Plan]:
+    """Raises the refusal if there is no plan. Only a new profile takes a fix unasked."""
+    subject = None
+    if draft.model is None:
+        fits = survey(machine)
+        fit = recommend(fits) or fits[0]
+        draft, subject = draft.with_model(fit.id), Subject(machine, fit.facts)
+    if draft.file is None and draft.path.exists():
+        draft = _adopt_existing(draft)
+    subject = subject or Subject.look_up(machine, draft.profile)
+    plan = subject.plan(draft.profile)
+    if plan.remedies and not draft.saved:
+        draft = draft.with_changes(plan.remedies[0].changes)
+        plan = subject.plan(draft.profile)
+    if not plan.ok:
+        raise KtctlError(*plan.findings)
+    return draft, plan
+
+
+def _adopt_existing(draft: Draft) -> Draft:
+    """Nobody named this file, so it is used only if it already is a profile of the model."""
+    try:
+        existing = Draft.open(draft.path)
+    except BadInputError:
+        existing = None
+    if existing is None or existing.model != draft.model:
+        raise KtctlError(
+            PROFILE_EXISTS.finding(f"{draft.path} exists, and is not a profile of {draft.model}.")
+        )
+    return existing

@@ -1,0 +1,92 @@
+"""Machines, plans and findings, laid out for the wizard's panels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ktctl.findings import Finding, Severity
+from ktctl.machine import Machine, report
+from ktctl.planner import Plan
+from ktctl.planner.capacity import Demand, demands
+from ktctl.tui.render import SEVERITY_STYLES, format_rate, plain, usage_bar
+from ktctl.units import format_bytes, format_duration
+
+_MARKS = {Severity.ERROR: "✗", Severity.WARNING: "!", Severity.NOTE: "i"}
+_LABEL_CELLS = 8
+_AMOUNT_CELLS = len(" 1023 MiB of 1023 GiB")
+
+
+def machine_view(machine: Machine) -> Table:
+    nodes = [(f"Node {node.id}", report.describe_node(node)) for node in machine.nodes]
+    rows = [*report.summary(machine), *(nodes if len(nodes) > 1 else ())]
+    return _grid((plain(label, "bold"), plain(line)) for label, line in rows)
+
+
+def findings_view(findings: Iterable[Finding]) -> Table:
+    return _grid(
+        (
+            Text(_MARKS[finding.severity], SEVERITY_STYLES[finding.severity]),
+            Text.assemble(plain(finding.message), " ", plain(finding.fix, "dim")),
+        )
+        for finding in findings
+    )
+
+
+def plan_view(plan: Plan, width: int) -> RenderableType:
+    """The verdict and the gauges, then what is wrong, then the reasons."""
+    verdict = Text("✓ Fits", "bold green") if plan.ok else Text("✗ Cannot run", "bold red")
+    how = f"{plan.placement.method} on {plan.backend}"
+    rows = [*_gauges(plan, max(4, width - _LABEL_CELLS - _AMOUNT_CELLS)), *(_speeds(plan) if plan.ok else ())]
+    parts: list[RenderableType] = [
+        Text.assemble(verdict, plain(f"  {how}" if plan.ok else f"  nearest: {how}")),
+        "",
+        _grid((Text(label.ljust(_LABEL_CELLS - 1), "bold"), value) for label, value in rows),
+    ]
+    if plan.findings:
+        parts += ["", findings_view(plan.findings)]
+    if plan.ok:
+        reasons = [
+            Text.assemble((f"{key}: ", "bold"), plain(plan.reasons[key], "dim")) for key in plan.relevant_keys
+        ]
+        parts += ["", *reasons]
+    return Group(*parts)
+
+
+def _gauges(plan: Plan, cells: int) -> Iterator[tuple[str, Text]]:
+    ram, *others = demands(plan.case, plan.ledger)
+    nodes = [demand for demand in others if demand.is_node]
+    yield "RAM", _gauge(ram, cells)
+    if nodes:
+        yield "Node", _gauge(max(nodes, key=lambda node: node.needed - node.available), cells)
+    for demand in others:
+        if demand.place.startswith("VRAM"):
+            yield "VRAM", _gauge(demand, cells)
+    if disks := [demand for demand in others if demand.is_disk]:
+        yield from (("Disk", _gauge(demand, cells)) for demand in disks)
+    else:
+        missing = sum(item.size - item.present for item in plan.ledger.disk)
+        yield "Disk", Text(f"{format_bytes(missing)}, free space unknown" if missing else "all there")
+
+
+def _gauge(demand: Demand, cells: int) -> Text:
+    amounts = f" {format_bytes(demand.needed)}", (f" of {format_bytes(demand.available)}", "dim")
+    return Text.assemble(usage_bar(demand.needed, demand.available, cells), *amounts)
+
+
+def _speeds(plan: Plan) -> Iterator[tuple[str, Text]]:
+    speed = plan.speed
+    yield "", Text()
+    for label, (low, high) in (("Decode", speed.decode_range), ("Prefill", speed.prefill_range)):
+        yield label, Text(f"{format_rate(low)} to {format_rate(high)} tok/s")
+    yield "Wait", Text.assemble(format_duration(speed.first_token_s), (" after a full context", "dim"))
+
+
+def _grid(rows: Iterable[Sequence[Text]]) -> Table:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid

@@ -1,0 +1,118 @@
+"""The wizard: four steps over the planner. It only ever edits the YAML that a person could write."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from rich.text import Text
+from textual import work
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import ContentSwitcher, Footer, Static
+
+from ktctl.findings import KtctlError
+from ktctl.machine import Machine
+from ktctl.tui.background import in_background
+from ktctl.tui.draft import Draft, locate_model
+from ktctl.tui.fits import by_size, survey_catalogue, survey_disk
+from ktctl.tui.render import plain
+from ktctl.tui.steps.machine import MachineStep
+from ktctl.tui.steps.model import ModelStep
+from ktctl.tui.steps.plan import PlanStep
+from ktctl.tui.steps.review import ReviewStep
+from ktctl.tui.subject import Subject
+from ktctl.tui.views import findings_view
+
+# Each step, with the widget that has the focus when it opens.
+_STEPS = {"machine": "#hardware", "model": "Input", "plan": "#goal", "review": "#save"}
+
+
+class Wizard(App[ReviewStep.Saved]):
+    TITLE = "ktctl init"
+    CSS_PATH = "wizard.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "back", "Back"),
+        Binding("ctrl+c", "quit", "Quit", priority=True),
+    ]
+
+    def __init__(self, draft: Draft, find_machine: Callable[[], Machine]) -> None:
+        super().__init__()
+        self._find_machine = find_machine
+        self._machine: Machine | None = None
+        self._models = ModelStep(draft.model, id="model")
+        self._planning = PlanStep(id="plan")
+        self._planning.draft = draft
+        self.step = "machine"
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="trail")
+        with ContentSwitcher():
+            yield from (MachineStep(id="machine"), self._models, self._planning, ReviewStep(id="review"))
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self.theme = "tokyo-night"
+        self._open("machine")
+        self._survey()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "back" or self.step != "machine"
+
+    def action_back(self) -> None:
+        self.workers.cancel_group(self, "look-up")
+        steps = list(_STEPS)
+        self._open(steps[steps.index(self.step) - 1])
+
+    def action_forward(self) -> None:
+        if self.step == "machine" and self._machine:
+            self._open("model")
+        elif self.step == "plan" and self._planning.plan:
+            self.query_one(ReviewStep).begin(self._planning.draft, self._planning.plan)
+            self._open("review")
+
+    def on_model_step_chosen(self, choice: ModelStep.Chosen) -> None:
+        self._look_up(choice)
+
+    def on_review_step_saved(self, saved: ReviewStep.Saved) -> None:
+        self.exit(saved)
+
+    def _open(self, step: str) -> None:
+        self.step = step
+        self.query_one(ContentSwitcher).current = step
+        self.query_one(f"#{step} {_STEPS[step]}").focus()
+        crumbs = (
+            Text(f" {number} {name.title()} ", "bold reverse" if name == step else "dim")
+            for number, name in enumerate(_STEPS, 1)
+        )
+        self.query_one("#trail", Static).update(
+            Text.assemble((f"{self.TITLE}   ", "bold"), Text(" ").join(crumbs))
+        )
+        self.refresh_bindings()
+
+    @work
+    async def _survey(self) -> None:
+        machine = self._machine = await in_background(self._find_machine)
+        self.query_one(MachineStep).show(machine)
+        fits = await in_background(lambda: by_size(survey_catalogue(machine)))
+        self._models.show(fits)
+        if on_disk := await in_background(lambda: list(survey_disk(machine))):
+            self._models.show(by_size([*fits, *on_disk]))
+
+    @work(exclusive=True, group="look-up")
+    async def _look_up(self, choice: ModelStep.Chosen) -> None:
+        machine = self._machine
+        assert machine is not None
+        try:
+            draft = self._planning.draft.with_model(
+                choice.model if choice.facts else locate_model(choice.model)
+            )
+            if choice.facts and draft.profile.revision == "main":
+                subject = Subject(machine, choice.facts)
+            else:
+                self._models.tell(plain(f"Looking up {choice.model}…"))
+                subject = await in_background(lambda: Subject.look_up(machine, draft.profile))
+        except KtctlError as error:
+            self._models.tell(findings_view(error.findings))
+        else:
+            self._planning.begin(draft, subject)
+            self._open("plan")
