@@ -1,0 +1,218 @@
+"""What `ktctl doctor` does: gathers what the doctor cannot reach itself, and shows its answer."""
+
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from ktctl import files
+from ktctl.cli import failures, output
+from ktctl.cli.progress import reporting
+from ktctl.doctor.examination import Outcome, examine_machine, examine_profile, ranked
+from ktctl.doctor.repair import propose_repair
+from ktctl.documents.text import UNREADABLE_FILE
+from ktctl.findings import BadInputError, Finding, KtctlError, Severity, has_errors
+from ktctl.machine import Machine
+from ktctl.machine.loading import load_machine
+from ktctl.machine.probing import probe
+from ktctl.planner.plan import Plan
+from ktctl.profile import Profile, load_profile
+
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+@dataclass(frozen=True)
+class Request:
+    profile: Path | None
+    log: Path | None
+    machine: Path | None
+    deep: bool
+    fix: bool
+    report: bool
+    report_file: Path | None
+    yes: bool
+    as_json: bool
+
+
+@dataclass(frozen=True)
+class _Visit:
+    outcomes: list[Outcome]
+    machine: Machine | None
+    log: Path | None = None
+    profile: Profile | None = None
+    plan: Plan | None = None
+
+
+def consult(request: Request) -> bool:
+    """Whether no error is left."""
+    if request.fix and not request.profile:
+        raise BadInputError(
+            failures.WRONG_USAGE.finding("--fix needs a profile.", fix="Name the profile to change.")
+        )
+    extras: dict[str, Any] = {}
+    with _log_file(request.log) as log:
+        visit = _visit(request, log)
+        if not request.as_json:
+            _show(visit)
+        if request.report:
+            extras["report"] = str(_write_report(visit, request.report_file))
+    if request.fix and request.profile:
+        extras["fix"] = _offer_repair(request, request.profile, ranked(visit.outcomes))
+        if extras["fix"]["applied"]:
+            visit = _visit(request, None)
+            if not request.as_json:
+                _show(visit)
+    findings = ranked(visit.outcomes)
+    if request.as_json:
+        checked = {outcome.subject: outcome.details for outcome in visit.outcomes}
+        listed = [finding.to_json() for finding in findings]
+        output.print_json({"ok": not has_errors(findings), "findings": listed, "checked": checked, **extras})
+    return not has_errors(findings)
+
+
+@contextmanager
+def _log_file(given: Path | None) -> Iterator[Path | None]:
+    """A log that can be read twice, as a report needs. A pipe is copied to disk."""
+    if given is None or (str(given) != "-" and given.is_file()):
+        yield given
+        return
+    with tempfile.NamedTemporaryFile(prefix="ktctl-log-") as copy:
+        try:
+            source = sys.stdin.buffer if str(given) == "-" else given.open("rb")
+        except OSError as error:
+            message = f"{given} cannot be read: {error.strerror}."
+            raise BadInputError(UNREADABLE_FILE.finding(message, fix="Check the log's path.")) from error
+        with source:
+            shutil.copyfileobj(source, copy)
+        copy.flush()
+        yield Path(copy.name)
+
+
+def _visit(request: Request, log: Path | None) -> _Visit:
+    described = load_machine(request.machine) if request.machine else None
+    if request.profile:
+        return _visit_profile(load_profile(request.profile), described or probe(), log, request.deep)
+    if log:
+        return _Visit([_read_log(log, {}, described)], described, log)
+    machine = described or probe(measure=False)
+    with _waiting(request.deep):
+        return _Visit(examine_machine(machine, deep=request.deep), machine)
+
+
+@contextmanager
+def _waiting(deep: bool) -> Iterator[None]:
+    if deep:
+        with reporting().stage("Running the native code"):
+            yield
+    else:
+        yield
+
+
+def _read_log(log: Path, settings: dict[str, Any], machine: Machine | None) -> Outcome:
+    from ktctl.doctor.logs import diagnose_log
+
+    return Outcome("log", diagnose_log(log, None, settings, machine))
+
+
+def _visit_profile(profile: Profile, machine: Machine, log: Path | None, deep: bool) -> _Visit:
+    from ktctl.deploy.planning import plan_for
+    from ktctl.deploy.server import latest_server
+    from ktctl.deploy.settings import differences, resolved_settings
+    from ktctl.deploy.state import Deployment
+
+    plan = None
+    try:
+        plan = plan_for(profile, machine).plan
+        outcomes = [Outcome("plan", list(plan.findings), [f"{plan.backend}, {plan.placement.method}"])]
+    except KtctlError as error:
+        outcomes = [Outcome("plan", list(error.findings))]
+    settings = resolved_settings(plan) if plan else {}
+    server = latest_server(Deployment(profile.name)) if machine.is_local else None
+    is_running = server is not None and server.alive()
+    serves_port = is_running and server is not None and server.run.endpoint.port == profile.server.port
+    with _waiting(deep):
+        outcomes += examine_profile(profile, plan, machine, is_running=serves_port, deep=deep)
+    if log:
+        outcomes.insert(0, _read_log(log, settings, machine))
+    elif server:
+        log = server.deployment.log_path if server.deployment.log_path.is_file() else None
+        findings = _read_log(log, settings, machine).findings if is_running and log else []
+        if not is_running:
+            findings = server.post_mortem()
+        if is_running or (plan and differences(server.run.settings, settings)):
+            findings = [_of_the_past(finding, keep_changes=is_running) for finding in findings]
+        outcomes.insert(2, Outcome("last run", findings, ["running" if is_running else "ended"]))
+    return _Visit(outcomes, machine, log, profile, plan)
+
+
+def _of_the_past(finding: Finding, keep_changes: bool) -> Finding:
+    """The server outlived it, or the plan has changed since."""
+    if finding.severity is not Severity.ERROR:
+        return finding
+    if keep_changes:
+        return replace(finding, severity=Severity.WARNING)
+    return replace(
+        finding, message=f"Before the plan changed: {finding.message}", severity=Severity.NOTE, changes={}
+    )
+
+
+def _show(visit: _Visit) -> None:
+    console, findings = output.stdout(), ranked(visit.outcomes)
+    if [outcome.subject for outcome in visit.outcomes] != ["log"]:
+        rows = [(_status(outcome), outcome.subject, "; ".join(outcome.details)) for outcome in visit.outcomes]
+        output.print_table(("Result", "Check", ""), rows, console)
+        if findings:
+            console.print()
+    output.print_findings(findings, console)
+
+
+def _status(outcome: Outcome) -> Text:
+    if has_errors(outcome.findings):
+        return Text("error", "red")
+    warns = any(finding.severity is Severity.WARNING for finding in outcome.findings)
+    return Text("warning", "yellow") if warns else Text("ok", "green")
+
+
+def _write_report(visit: _Visit, file: Path | None) -> Path:
+    from ktctl.doctor.report import compose_report
+
+    file = file or Path(time.strftime("ktctl-report-%Y%m%d-%H%M%S.md"))
+    files.write_text(
+        file, compose_report(visit.outcomes, visit.machine, visit.profile, visit.plan, visit.log)
+    )
+    message = f"Wrote {file}. Read it before you post it: a log can hold prompts."
+    output.stderr().print(output.harmless(message), soft_wrap=True)
+    return file
+
+
+def _offer_repair(request: Request, profile: Path, findings: list[Finding]) -> dict[str, Any]:
+    edit = propose_repair(profile, findings)
+    console = output.stderr() if request.as_json else output.stdout()
+    console.print()
+    if edit is None:
+        console.print("No finding has a cure in the profile.")
+        return {"diff": "", "applied": False}
+    for line in output.harmless(edit.diff()).splitlines():
+        console.print(Text(line, _DIFF_STYLES.get(line[:1], "")), soft_wrap=True)
+    agreed = request.yes or _confirmed()
+    if agreed:
+        edit.save()
+    console.print(
+        "Changed the profile.\n" if agreed else "Left the profile as it is. --yes applies this unasked."
+    )
+    return {"diff": edit.diff(), "applied": agreed}
+
+
+def _confirmed() -> bool:
+    """Unlike a download, an edit is not made just because nobody is there to ask."""
+    if sys.stdin is None or sys.stdin.closed:
+        return False
+    output.stderr().print("Apply these changes? [y/N] ", end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

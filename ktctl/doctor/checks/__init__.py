@@ -1,0 +1,1 @@
+"""Checks of this machine, its installs and a profile's files."""

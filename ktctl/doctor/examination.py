@@ -1,0 +1,135 @@
+"""Running the checks side by side, so that none that is slow or broken keeps the others from answering."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import psutil
+
+from ktctl.backends.inventory import Runtime
+from ktctl.doctor.checks import network, runtimes, system
+from ktctl.doctor.checks.weights import check_weights
+from ktctl.doctor.port import check_port
+from ktctl.findings import Finding, Kind, KtctlError, Rule, Severity
+from ktctl.machine import Machine
+from ktctl.machine.concerns import concerns
+from ktctl.planner.plan import Plan
+from ktctl.profile import Profile
+
+CHECK_INCOMPLETE = Rule(
+    "check-incomplete",
+    Kind.UNKNOWN,
+    "One of doctor's checks failed, or did not answer in time.",
+    "`ktctl doctor --deep` waits for every check.",
+    Severity.WARNING,
+)
+
+_QUICK_SECONDS = 1.7
+
+Check = Callable[["Outcome"], Iterable[Finding]]
+
+
+@dataclass
+class Outcome:
+    subject: str
+    findings: list[Finding] = field(default_factory=list)
+    details: list[str] = field(default_factory=list)  # what was looked at
+
+
+def examine_machine(machine: Machine, *, deep: bool = False) -> list[Outcome]:
+    checks = _machine_checks(machine, None)
+    if machine.is_local:
+        for name, find in (
+            ("bundled", runtimes.bundled_runtimes),
+            ("ktransformers", runtimes.ktransformers_runtimes),
+            ("llama.cpp", runtimes.llama_runtimes),
+        ):
+            checks[name] = partial(_check_runtimes, find, machine, deep)
+    return _run(checks, None if deep else _QUICK_SECONDS)
+
+
+def examine_profile(
+    profile: Profile, plan: Plan | None, machine: Machine, *, is_running: bool, deep: bool = False
+) -> list[Outcome]:
+    """What the plan's own findings leave open. Of the runtimes, only the plan's matters."""
+    checks: dict[str, Check] = {}
+    if machine.is_local:
+        checks["weights"] = lambda _: check_weights(profile, plan, read_all=deep)
+        if plan:
+            checks[plan.backend] = partial(_check_runtimes, lambda: [plan.case.runtime], machine, deep)
+        if not is_running:
+            checks["port"] = lambda _: check_port(profile.server.host, profile.server.port)
+    return _run(checks | _machine_checks(machine, profile), None)
+
+
+def ranked(outcomes: Sequence[Outcome]) -> list[Finding]:
+    """Errors first, and otherwise as they came. A rule that one subject reports is not repeated for another."""
+    findings: list[Finding] = []
+    for outcome in outcomes:
+        told = {(finding.id, finding.severity) for finding in findings if finding.id != CHECK_INCOMPLETE.id}
+        told |= {
+            (rule_id, each) for rule_id, severity in told if severity is Severity.ERROR for each in Severity
+        }
+        findings += [finding for finding in outcome.findings if (finding.id, finding.severity) not in told]
+    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
+
+
+def _machine_checks(machine: Machine, profile: Profile | None) -> dict[str, Check]:
+    checks: dict[str, Check] = {"machine": lambda _: [*concerns(machine), *system.check_layout(machine)]}
+    if machine.is_local:
+        env = {**os.environ, **(profile.env if profile else {})}
+        checks["system"] = lambda _: [*system.check_system(machine), *runtimes.check_tools(machine)]
+        checks["proxy"] = lambda _: network.check_proxy(env, profile.server.host if profile else "127.0.0.1")
+        if not (profile and profile.model_path):
+            checks["hub"] = lambda _: network.check_hub()
+    return checks
+
+
+def _check_runtimes(
+    find: Callable[[], list[Runtime]], machine: Machine, deep: bool, outcome: Outcome
+) -> Iterator[Finding]:
+    installed = [runtime for runtime in find() if runtime.installed]
+    outcome.details += [f"{each.version} at {each.executable}" for each in installed] or ["not installed"]
+    for runtime in installed:
+        yield from runtimes.check_runtime(runtime, machine)
+        if deep:
+            from ktctl.doctor.checks.deep import run_native_code
+
+            yield from run_native_code(runtime, machine)
+
+
+def _run(checks: dict[str, Check], seconds: float | None) -> list[Outcome]:
+    deadline = seconds and time.monotonic() + seconds
+    earlier_children = set(psutil.Process().children(recursive=True))
+    outcomes = [Outcome(subject) for subject in checks]
+    threads = [
+        threading.Thread(target=_collect, args=(checks[outcome.subject], outcome), daemon=True)
+        for outcome in outcomes
+    ]
+    for thread in threads:
+        thread.start()
+    for index, thread in enumerate(threads):
+        thread.join(deadline and max(0, deadline - time.monotonic()))
+        if thread.is_alive():
+            subject, so_far = outcomes[index].subject, outcomes[index].findings
+            late = CHECK_INCOMPLETE.finding(f"The check of {subject} did not answer in time.")
+            outcomes[index] = Outcome(subject, [*so_far, late])
+    for child in set(psutil.Process().children(recursive=True)) - earlier_children:
+        with suppress(psutil.Error):
+            child.kill()
+    return outcomes
+
+
+def _collect(check: Check, outcome: Outcome) -> None:
+    try:
+        for finding in check(outcome):
+            outcome.findings.append(finding)
+    except KtctlError as error:
+        outcome.findings += error.findings
+    except Exception as error:  # doctor has to answer, whatever is broken
+        message = f"The check of {outcome.subject} failed: {type(error).__name__}: {error}"
+        outcome.findings.append(CHECK_INCOMPLETE.finding(message, fix="Repair what the error names."))
