@@ -91,15 +91,23 @@ def _invoke(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    _insist_on_utf8()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # the locale may lack a character that a model writes
+            stream.reconfigure(errors="replace")  # a file's name or a model's text may not be valid Unicode
     # A service manager's stop gets the same clean-up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.exit(run(sys.argv[1:]))
     finally:
         _drop_unwritable_output()
+
+
+def _insist_on_utf8() -> None:
+    """Start again in UTF-8 mode if the locale cannot spell every path and name that a profile may hold."""
+    if sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys.orig_argv[:3]:
+        os.environ["PYTHONUTF8"] = "1"  # for the backends too
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _drop_unwritable_output() -> None:

@@ -26,12 +26,14 @@ def _deployment_names(incomplete: str) -> list[str]:
 
 
 ProfileArgument = Annotated[Path, typer.Argument(metavar="PROFILE", help="A profile in YAML.")]
-NameArgument = Annotated[
-    str,
-    typer.Argument(metavar="NAME", help="A deployment's name or profile.", autocompletion=_deployment_names),
-]
+NAME = typer.Argument(
+    metavar="NAME", help="A deployment's name or profile.", autocompletion=_deployment_names
+)
+NameArgument = Annotated[str, NAME]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 MachineOption = Annotated[
     Path | None, typer.Option("--machine", metavar="FILE", help="A machine file to use in place of this box.")
 ]
+LockedOption = Annotated[bool, typer.Option("--locked", help="Fail if anything differs from the lock file.")]
+UpdateOption = Annotated[bool, typer.Option("--update", help="Set the lock file aside and plan afresh.")]

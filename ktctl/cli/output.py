@@ -1,25 +1,22 @@
 """Writing to the terminal. Text is never read as Rich markup; style it with `rich.text.Text`."""
 
 import json
-import re
 import shlex
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ktctl.findings import Finding, Severity
+from ktctl.findings import Finding
+from ktctl.tui.render import SEVERITY_STYLES, plain
+from ktctl.tui.render import harmless as harmless
 
-_SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _GUTTER_STYLE = "bold blue"
-_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]{0,40}[A-Za-z]")
-# Control characters, and the marks that reorder text on the screen.
-_STEERING_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def stdout() -> Console:
@@ -28,11 +25,6 @@ def stdout() -> Console:
 
 def stderr() -> Console:
     return Console(stderr=True, markup=False, highlight=False, emoji=False)
-
-
-def harmless(text: str) -> str:
-    """Outside text without the characters that could steer a terminal."""
-    return _STEERING_CHARACTERS.sub("", _COLOUR_CODES.sub("", text))
 
 
 def command_line(*arguments: object) -> str:
@@ -52,11 +44,17 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2), flush=True)
 
 
+def write(text: str, stream: TextIO) -> None:
+    """Pass on a log or a model's text as it comes, unwrapped."""
+    stream.write(harmless(text))
+    stream.flush()
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], console: Console) -> None:
     """Aligned columns that never cut a value short, whatever the terminal's width."""
     table = Table(*headers, box=None, pad_edge=False, header_style="bold")
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(harmless(cell)) for cell in row))
+        table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
     table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
     console.print(table, crop=False)
 
@@ -70,7 +68,7 @@ def print_findings(findings: Iterable[Finding], console: Console) -> None:
 
 
 def _finding_lines(finding: Finding) -> list[Text]:
-    label = (f"{finding.severity}[{finding.id}]", _SEVERITY_STYLES[finding.severity])
+    label = (f"{finding.severity}[{finding.id}]", SEVERITY_STYLES[finding.severity])
     lines = [Text.assemble(label, ": ", (harmless(finding.message), "bold"))]
     if finding.evidence:
         quoted = [line for entry in finding.evidence for line in harmless(entry).split("\n")]

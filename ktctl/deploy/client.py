@@ -31,7 +31,7 @@ KEY_REFUSED = Rule(
 )
 
 Message = Mapping[str, Any]
-TextListener = Callable[[str, bool], None]  # a piece of text, and whether it is reasoning
+Watcher = Callable[[Reply], bool]  # sees the reply as it grows; returns True to cancel the rest
 
 _CONNECT_SECONDS = 10.0
 _PATIENCE_SECONDS = 1.0
@@ -49,7 +49,7 @@ class RefusedError(KtctlError):
     def __init__(self, status: int, message: str) -> None:
         rule = KEY_REFUSED if status == http.HTTPStatus.UNAUTHORIZED else REQUEST_REFUSED
         super().__init__(rule.finding(f"The server answered {status}: {message}"))
-        self.status = status
+        self.is_bad_request = status in (http.HTTPStatus.BAD_REQUEST, http.HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 class _PatientSocket(socket.socket):
@@ -92,23 +92,25 @@ class Client:
         except (OSError, http.client.HTTPException):
             return None
 
-    def chat(self, messages: Sequence[Message], on_text: TextListener | None = None, **options: Any) -> Reply:
-        return self._generate("/v1/chat/completions", {"messages": list(messages), **options}, on_text)
+    def chat(self, messages: Sequence[Message], watch: Watcher | None = None, **options: Any) -> Reply:
+        return self._generate("/v1/chat/completions", {"messages": list(messages), **options}, watch)
 
-    def complete(self, prompt: str, **options: Any) -> Reply:
-        return self._generate("/v1/completions", {"prompt": prompt, **options}, None)
+    def complete(self, prompt: str, watch: Watcher | None = None, **options: Any) -> Reply:
+        return self._generate("/v1/completions", {"prompt": prompt, **options}, watch)
 
     def request(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> str:
         with self._response(method, path, body) as response:
             return response.read().decode(errors="replace")
 
-    def _generate(self, path: str, options: Mapping[str, Any], on_text: TextListener | None) -> Reply:
+    def _generate(self, path: str, options: Mapping[str, Any], watch: Watcher | None) -> Reply:
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, **options}
         reply = Reply()
         started = time.perf_counter()
         with self._response("POST", path, body) as response:
             for event in _events(response):
-                reply.absorb(event, time.perf_counter() - started, on_text)
+                reply.absorb(event, time.perf_counter() - started)
+                if watch and watch(reply):
+                    return reply
         if reply.finish_reason is None:
             raise KtctlError(SERVER_UNREACHABLE.finding("The server's answer broke off before its end."))
         return reply

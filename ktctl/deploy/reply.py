@@ -1,7 +1,7 @@
 """One streamed answer, put together from the events of any backend."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,9 +39,18 @@ class Reply:
         seconds = self.last_token_seconds - self.first_token_seconds
         return (self.completion_tokens - 1) / seconds if self.completion_tokens > 1 and seconds > 0 else None
 
-    def absorb(
-        self, event: Mapping[str, Any], seconds: float, on_text: Callable[[str, bool], None] | None
-    ) -> None:
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "finish_reason": self.finish_reason,
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "first_token_s": self.first_token_seconds,
+            "decode_tok_s": self.decode_tok_s,
+        }
+
+    def absorb(self, event: Mapping[str, Any], seconds: float) -> None:
         self._count(event)
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
@@ -58,10 +67,6 @@ class Reply:
             if text or reasoning or calls or tokens or choice.get("finish_reason"):
                 self.first_token_seconds = self.first_token_seconds or seconds
                 self.last_token_seconds = seconds
-            if on_text and reasoning:
-                on_text(reasoning, True)
-            if on_text and text:
-                on_text(text, False)
 
     def _count(self, event: Mapping[str, Any]) -> None:
         if usage := event.get("usage"):

@@ -1,0 +1,23 @@
+"""What `up` and `pull` share: their flags, and how they show the plan that they act on."""
+
+from contextlib import suppress
+
+import typer
+
+from ktctl.cli import output
+from ktctl.cli.plan_view import summary
+from ktctl.deploy.lifecycle import Wishes
+from ktctl.findings import Severity
+from ktctl.planner.plan import Plan
+
+
+def wishes_from(*, locked: bool, update: bool, as_json: bool) -> Wishes:
+    if locked and update:
+        raise typer.BadParameter("--locked and --update rule each other out.")
+
+    def warn(plan: Plan) -> None:
+        warnings = [finding for finding in plan.findings if finding.severity is Severity.WARNING]
+        with suppress(OSError):  # the terminal may have hung up
+            output.print_findings([] if as_json else warnings, output.stderr())
+
+    return Wishes(locked=locked, update=update, describe=summary, warn=warn)

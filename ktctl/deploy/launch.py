@@ -1,0 +1,180 @@
+"""Starting a backend under its supervisor, and waiting until it has loaded."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import ktctl
+from ktctl import paths
+from ktctl.backends import get_backend
+from ktctl.deploy import log, processes, rules, supervisor
+from ktctl.deploy.notify import NOTIFY_VARIABLE
+from ktctl.deploy.processes import ProcessId
+from ktctl.deploy.server import Server, read_api_key, running_servers
+from ktctl.deploy.settings import resolved_settings
+from ktctl.deploy.state import Deployment, Endpoint, Run, holding_lock
+from ktctl.deploy.watchdog import Watchdog
+from ktctl.doctor.port import check_port
+from ktctl.findings import KtctlError, has_errors
+from ktctl.planner.plan import Plan
+from ktctl.planner.secrets import is_secret
+from ktctl.progress import Progress
+from ktctl.units import format_bytes
+from ktctl.weights.locks import in_use
+
+_SHORTEST_SECRET = 8  # blanking out a value such as `1` would only ruin the log
+_OBSERVATION_SECONDS = 1.0
+_FASTEST_POLL_SECONDS = 0.03
+
+# A foreground backend lives as long as our end of its supervisor's standard input stays open.
+_supervisors: list["subprocess.Popen[bytes]"] = []
+
+
+def require_free_port(host: str, port: int) -> None:
+    if has_errors(findings := check_port(host, port)):
+        raise KtctlError(*findings)
+
+
+def launch(plan: Plan, progress: Progress, *, detached: bool) -> Server:
+    """Start the plan's server. Its deployment must be held exclusively, with no server of its own alive."""
+    profile = plan.case.profile
+    deployment = Deployment(profile.name)
+    orders = _orders(plan, detached)
+    with ExitStack() as stack:
+        conversion = plan.launch.conversion
+        weight_locks = [stack.enter_context(in_use(conversion))] if conversion else []
+        # A backend may open its port only after a long load, so the record is what claims it.
+        stack.enter_context(
+            holding_lock(paths.deployments_dir() / ".ports.lock", "Waiting for a port", progress)
+        )
+        _require_unclaimed_port(plan)
+        log.rotate(deployment.log_path)
+        process = _spawn_supervisor(deployment, weight_locks)
+        assert process.stdin
+        try:
+            # If it has died already, any identity will do that is not alive.
+            identity = ProcessId.of(process.pid) or ProcessId(process.pid, 0)
+            server = Server(deployment, _describe_run(plan, orders.run_id, identity))
+            deployment.write_run(server.run)
+        except BaseException:
+            process.stdin.close()
+            raise
+        with suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(asdict(orders)).encode() + b"\n")
+            process.stdin.flush()
+        return server
+
+
+def wait_until_loaded(server: Server, progress: Progress) -> None:
+    """Takes as long as the backend makes progress."""
+    expected = server.run.holding.ram_bytes
+    started = time.monotonic()
+    seen = server.observe()
+    shown = min(seen.usage.resident_bytes, expected)
+    watchdog = Watchdog(seen)
+    with progress.stage("Load", total=expected, done=shown) as stage:
+        while not server.healthy(timeout=3):
+            if not server.alive():
+                raise KtctlError(rules.BACKEND_EXITED.finding())
+            # Quick at first, as a small model is up in a second.
+            time.sleep(
+                min(max(_FASTEST_POLL_SECONDS, (time.monotonic() - started) / 40), _OBSERVATION_SECONDS)
+            )
+            if time.monotonic() - seen.time < _OBSERVATION_SECONDS:
+                continue
+            seen = server.observe()
+            watchdog.observe(seen)
+            if why := watchdog.verdict():
+                raise KtctlError(server.stalled(why))
+            gained = max(0, min(seen.usage.resident_bytes, expected) - shown)
+            shown += gained
+            stage.advance(gained)
+            stage.detail(seen.last_line)
+        stage.detail(f"{format_bytes(server.usage().resident_bytes)} in RAM")
+
+
+def _require_unclaimed_port(plan: Plan) -> None:
+    wanted = plan.case.profile.server
+    for other in running_servers():
+        if other.run.endpoint.port == wanted.port:
+            raise KtctlError(rules.PORT_CLAIMED.finding(f"{other.name} has taken port {wanted.port}."))
+    require_free_port(wanted.host, wanted.port)
+
+
+def _orders(plan: Plan, detached: bool) -> supervisor.Orders:
+    profile, backend, planned = plan.case.profile, get_backend(plan.backend), plan.launch
+    run_id = f"{Deployment(profile.name).mark}-{secrets.token_hex(8)}"
+    dropped = [*backend.dropped_variables, NOTIFY_VARIABLE, backend.api.key_variable or ""]
+    environment = {
+        **{name: value for name, value in os.environ.items() if not _matches(name, dropped)},
+        "PYTHONUNBUFFERED": "1",  # or the lines before a crash are lost
+        **planned.env,
+        processes.RUN_VARIABLE: run_id,
+    }
+    if "-m" in planned.command[:2]:
+        environment.setdefault("PYTHONSAFEPATH", "1")  # files beside the profile must not shadow packages
+    command = list(planned.command)
+    hidden = [
+        value for name, value in environment.items() if is_secret(name) and len(value) >= _SHORTEST_SECRET
+    ]
+    if key := read_api_key(profile.server.api_key_env):
+        hidden += [key, f"****{key[-4:]}"]  # llama.cpp logs its tail
+        if backend.api.key_variable:
+            environment[backend.api.key_variable] = key
+        elif backend.api.key_flag:
+            command.append(f"{backend.api.key_flag}={key}")
+    folder = profile.file.parent if profile.file else Path.cwd()  # for relative paths in extra_args
+    return supervisor.Orders(profile.name, run_id, command, environment, str(folder), hidden, detached)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _spawn_supervisor(deployment: Deployment, descriptors: list[int]) -> "subprocess.Popen[bytes]":
+    _supervisors[:] = [process for process in _supervisors if process.poll() is None]
+    with deployment.log_path.open("ab") as own_errors:
+        process = subprocess.Popen(
+            [sys.executable, "-m", supervisor.__name__, deployment.name],  # the name is for `ps` alone
+            cwd=Path(ktctl.__file__).parent.parent,
+            env={**os.environ, "KTCTL_HOME": str(paths.home())},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=own_errors,
+            pass_fds=descriptors,
+            start_new_session=True,  # out of reach of the terminal's hang-up and Ctrl-C
+        )
+    _supervisors.append(process)
+    return process
+
+
+def _describe_run(plan: Plan, run_id: str, identity: ProcessId) -> Run:
+    profile, api, speed = plan.case.profile, get_backend(plan.backend).api, plan.speed
+    return Run(
+        id=run_id,
+        profile=str(profile.file) if profile.file else None,
+        settings=resolved_settings(plan),
+        endpoint=Endpoint(
+            host=profile.server.host,
+            port=profile.server.port,
+            served_name=plan.case.served_name,
+            api_key_env=profile.server.api_key_env,
+            health_path=api.health_path,
+            flush_path=api.flush_path,
+            uncached_fields=dict(api.uncached_fields),
+        ),
+        known_answer=profile.verify.known_answer,
+        holding=plan.holding,
+        predicted=asdict(speed),
+        boot_id=processes.boot_id(),
+        supervisor=identity,
+        started_at=time.time(),
+    )

@@ -1,0 +1,221 @@
+"""From a profile to a verified server, and back."""
+
+import io
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ktctl.backends import get_backend
+from ktctl.backends.children import ChildError
+from ktctl.deploy import rules
+from ktctl.deploy.client import KEY_REFUSED, REQUEST_REFUSED
+from ktctl.deploy.launch import launch, require_free_port, wait_until_loaded
+from ktctl.deploy.lockfile import LockFile, lock_path, write_lock
+from ktctl.deploy.notify import notify, under_systemd
+from ktctl.deploy.planning import Planned, plan_for
+from ktctl.deploy.server import Server, read_api_key
+from ktctl.deploy.settings import differences, resolved_settings
+from ktctl.deploy.state import Deployment
+from ktctl.deploy.stopping import clear
+from ktctl.deploy.verify.suite import Depth, Report
+from ktctl.findings import Finding, Kind, KtctlError, Severity
+from ktctl.planner.plan import Plan
+from ktctl.profile import Profile
+from ktctl.progress import Progress
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the command line adds to a profile."""
+
+    locked: bool = False
+    update: bool = False
+    describe: Callable[[Plan], str] = lambda plan: ""  # a line on the accepted plan
+    warn: Callable[[Plan], None] = lambda plan: None  # shows its warnings, before the long work starts
+
+
+@dataclass(frozen=True)
+class Deployed:
+    plan: Plan
+    server: Server
+    report: Report
+    started: bool  # False if it was running already
+    warnings: list[Finding] = field(default_factory=list)
+
+
+def up(profile: Profile, progress: Progress, wishes: Wishes, *, detached: bool) -> Deployed:
+    read_api_key(profile.server.api_key_env)  # before hours of downloading
+    with Deployment(profile.name).exclusively(progress):
+        planned = _accepted_plan(profile, progress, wishes)
+        running = planned.running
+        if not running or running.run.endpoint.port != profile.server.port:
+            _clear_strays(planned)
+            require_free_port(profile.server.host, profile.server.port)
+        # A server that systemd did not start is not one that it can look after.
+        reusable = not planned.changes and not under_systemd()
+        if running and reusable and (report := _recheck(running, profile, progress)):
+            return Deployed(planned.plan, running, report, False, _record(planned, planned.plan, wishes))
+        plan = prepare(planned.plan, progress)
+        if running and running.alive():
+            _announce_restart(running, plan, progress)
+        server, report = start(plan, progress, detached=detached)
+        return Deployed(plan, server, report, True, _record(planned, plan, wishes))
+
+
+def pull(profile: Profile, progress: Progress, wishes: Wishes) -> tuple[Plan, list[Finding]]:
+    with Deployment(profile.name).exclusively(progress):
+        planned = _accepted_plan(profile, progress, wishes)
+        plan = prepare(planned.plan, progress)
+        return plan, _record(planned, plan, wishes)
+
+
+def prepare(plan: Plan, progress: Progress) -> Plan:
+    """Install the runtime, then download and convert. Returns the plan with the runtime that it got."""
+    backend = get_backend(plan.backend)
+    try:
+        plan = plan.with_runtime(backend.install_runtime(plan.case, plan.placement, progress))
+        backend.prepare_weights(plan.case, plan.placement, progress)
+    except ChildError as error:
+        from ktctl.doctor.logs import diagnose_log  # only a failure pays for its signatures
+
+        output = io.BytesIO(error.output.encode(errors="replace"))
+        found = diagnose_log(output, error.child_status, resolved_settings(plan))
+        causes = [each for each in found if each.severity is Severity.ERROR and each.kind is not Kind.UNKNOWN]
+        raise KtctlError(*causes, *error.findings) from error
+    return plan
+
+
+def start(plan: Plan, progress: Progress, *, detached: bool) -> tuple[Server, Report]:
+    """Put a verified server for a prepared plan in place of any other of its name, or leave none.
+
+    The deployment must be held exclusively.
+    """
+    clear(Deployment(plan.case.profile.name), progress)
+    server = launch(plan, progress, detached=detached)
+    return server, _bring_to_verified(server, progress)
+
+
+def record_lock(
+    plan: Plan, profile: Profile, tuning: Mapping[str, Any] | None = None, found: LockFile | None = None
+) -> list[Finding]:
+    """Write the lock file, unless `found` says the same. A folder that is read-only gives a warning."""
+    lock = LockFile.of(plan, profile, tuning)
+    if not profile.file or (found and replace(found, ktctl_version=lock.ktctl_version) == lock):
+        return []
+    try:
+        write_lock(lock, profile.file)
+    except OSError as error:
+        return [
+            rules.LOCK_NOT_WRITTEN.finding(f"Could not write {lock_path(profile.file)}: {error.strerror}.")
+        ]
+    return []
+
+
+@contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    """Carry on after a hang-up, so that a closed SSH session does not cost a download or a load."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def _accepted_plan(profile: Profile, progress: Progress, wishes: Wishes) -> Planned:
+    notify("STATUS=Planning")
+    with progress.stage("Plan") as stage:
+        planned = plan_for(profile, update=wishes.update, to_run=True)
+        if wishes.locked:
+            _require_no_drift(planned)
+        if not planned.plan.ok:
+            raise KtctlError(*planned.plan.findings)
+        stage.detail(wishes.describe(planned.plan))
+    if planned.drift and not planned.follows_lock:
+        progress.note(f"Planned afresh, since the lock file differs: {'; '.join(map(str, planned.drift))}")
+    wishes.warn(planned.plan)
+    return planned
+
+
+def _require_no_drift(planned: Planned) -> None:
+    path = planned.profile.file and lock_path(planned.profile.file)
+    if planned.lock is None:
+        raise KtctlError(rules.LOCK_DRIFT.finding(f"--locked needs {path}, which does not exist."))
+    if planned.drift:
+        evidence = map(str, planned.drift)
+        raise KtctlError(rules.LOCK_DRIFT.finding(f"{path} no longer matches.", evidence=evidence))
+
+
+def _record(planned: Planned, plan: Plan, wishes: Wishes) -> list[Finding]:
+    if wishes.locked:
+        return []
+    kept = planned.lock if planned.follows_lock else None
+    tuning = kept.tuning if kept and kept.placement == plan.placement else None
+    return record_lock(plan, planned.profile, tuning, planned.lock)
+
+
+def _clear_strays(planned: Planned) -> None:
+    """What a killed run left behind may still hold the port."""
+    if not planned.running:
+        clear(Deployment(planned.profile.name), Progress())
+
+
+def _recheck(server: Server, profile: Profile, progress: Progress) -> Report | None:
+    """Take over a server that already runs the plan. None if it has to be started again."""
+    server.update(known_answer=profile.verify.known_answer, profile=profile.file and str(profile.file))
+    try:
+        if server.run.verified_at is None:  # the command that started it was killed
+            return _bring_to_verified(server, progress)
+    except KtctlError as error:
+        if error.findings[0].id != KEY_REFUSED.id:
+            raise
+        return None
+    # One real answer. Comparing runs would empty its cache, and could be upset by its other users.
+    report = _verify(server, Depth.ANSWER, progress)
+    if report.ok:
+        return report
+    if report.findings[0].id == REQUEST_REFUSED.id and server.healthy():  # it is busy, not broken
+        raise KtctlError(*report.findings)
+    progress.note(f"Starting {server.name} again. {report.findings[0].message}")
+    server.stop(at_once=report.findings[0].id == rules.BACKEND_STALLED.id)
+    return None
+
+
+def _announce_restart(running: Server, plan: Plan, progress: Progress) -> None:
+    if changes := differences(running.run.settings, resolved_settings(plan)):
+        progress.note(f"Restarting {running.name}, as its plan changed: {'; '.join(map(str, changes))}")
+
+
+def _bring_to_verified(server: Server, progress: Progress) -> Report:
+    try:
+        notify("STATUS=Loading")
+        try:
+            wait_until_loaded(server, progress)
+        except KtctlError as error:
+            raise KtctlError(*server.explain(error.findings)) from error
+        gpu_prefill = server.run.settings["placement.gpu_prefill_threshold"] > 0
+        report = _verify(server, Depth.LONG if gpu_prefill else Depth.QUICK, progress)
+        if not report.ok:
+            raise KtctlError(*report.findings)
+        server.update(verified_at=time.time())
+    except BaseException as error:
+        server.abandon(error.findings if isinstance(error, KtctlError) else ())
+        raise
+    return report
+
+
+def _verify(server: Server, depth: Depth, progress: Progress) -> Report:
+    """The long checks get a line each; the quick ones share one."""
+    if depth > Depth.QUICK:
+        return server.verify(depth, progress)
+    try:
+        with progress.stage("Verify") as stage:
+            report = server.verify(depth, Progress())
+            stage.detail(report.summary())
+            if not report.ok:
+                raise KtctlError(*report.findings)
+    except KtctlError as error:
+        return Report(findings=list(error.findings))
+    return report

@@ -1,0 +1,135 @@
+"""Gathering what a plan is made from: profile, machine, model, lock file and running deployments."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ktctl import files
+from ktctl.backends import get_backend
+from ktctl.backends.inventory import Holding, Inventory, Lock
+from ktctl.deploy import rules
+from ktctl.deploy.lockfile import LockFile, lock_path, read_lock, unsettles_placement
+from ktctl.deploy.server import Server, running_servers
+from ktctl.deploy.settings import Change, differences, resolved_settings
+from ktctl.findings import Finding, KtctlError, has_errors
+from ktctl.machine import Machine
+from ktctl.machine.loading import load_machine
+from ktctl.machine.probing import probe
+from ktctl.model import ModelFacts
+from ktctl.model.catalogue import describe_or_recall
+from ktctl.model.describe import describe_model
+from ktctl.planner import make_plan
+from ktctl.planner.inventory import take_inventory
+from ktctl.planner.plan import Plan
+from ktctl.profile import Profile, load_profile
+
+
+@dataclass(frozen=True)
+class Planned:
+    profile: Profile  # as it was given
+    plan: Plan  # its `case` holds the machine, the model and the inventory
+    lock: LockFile | None  # as it was found, whether or not it still applies
+    drift: list[Change]  # how today differs from the lock file
+    running: Server | None  # this deployment's server
+
+    @property
+    def follows_lock(self) -> bool:
+        return self.plan.case.inventory.lock is not None
+
+    @property
+    def changes(self) -> list[Change]:
+        """What `up` would restart the running server for."""
+        return differences(self.running.run.settings, resolved_settings(self.plan)) if self.running else []
+
+
+def plan_profile(path: Path, machine_file: Path | None = None, *, update: bool = False) -> Planned:
+    profile = load_profile(path)
+    return plan_for(profile, load_machine(machine_file) if machine_file else None, update=update)
+
+
+def plan_for(
+    profile: Profile, machine: Machine | None = None, *, update: bool = False, to_run: bool = False
+) -> Planned:
+    """Plan for `machine`, or for this box. `update` sets the lock file aside and asks the Hub anew.
+
+    Unless the plan is `to_run`, the catalogue may stand in for a Hub that is out of reach.
+    """
+    lock = _lock_to_follow(profile, update)
+    machine = machine or probe()
+    model, remarks = _describe(profile, lock, update, to_run)
+    drift = lock.drift(profile, machine, model.source.identity) if lock else []
+    servers = running_servers() if machine.is_local else []
+    inventory = gather_inventory(profile, machine, model, servers)
+    if lock and not any(map(unsettles_placement, drift)):
+        plan = _follow(lock, profile, machine, model, inventory)
+        drift += differences(lock.outcome(), LockFile.of(plan, profile).outcome())
+    else:
+        plan = make_plan(profile, machine, model, inventory)
+    running = next((server for server in servers if server.name == profile.name), None)
+    return Planned(profile, replace(plan, findings=[*plan.findings, *remarks]), lock, drift, running)
+
+
+def gather_inventory(
+    profile: Profile, machine: Machine, model: ModelFacts, servers: list[Server] | None = None
+) -> Inventory:
+    """What is on the box, without the lock file."""
+    if servers is None:
+        servers = running_servers() if machine.is_local else []
+    others = [server.run.holding for server in servers if server.name != profile.name]
+    own = next((_taken_by(server) for server in servers if server.name == profile.name), None)
+    return take_inventory(profile, model, local=machine.is_local, others=others, own=own)
+
+
+def _describe(
+    profile: Profile, lock: LockFile | None, update: bool, to_run: bool
+) -> tuple[ModelFacts, list[Finding]]:
+    revision = (lock.commit_for(profile) if lock else None) or profile.revision
+    if to_run:
+        return describe_model(profile.model, revision, gguf_type=profile.placement.method, refresh=update), []
+    return describe_or_recall(profile.model, revision, gguf_type=profile.placement.method, refresh=update)
+
+
+def _taken_by(server: Server) -> Holding:
+    """Only what the server has really taken so far comes free when it stops."""
+    return replace(server.run.holding, ram_bytes=server.usage().private_bytes)
+
+
+def _lock_to_follow(profile: Profile, update: bool) -> LockFile | None:
+    if not update:
+        return read_lock(profile)
+    try:
+        read_lock(profile)
+    except KtctlError as error:  # a damaged file may be replaced, but not a newer ktctl's
+        if error.findings[0].id == files.NEWER_FORMAT.id:
+            raise
+    return None
+
+
+def _follow(
+    lock: LockFile, profile: Profile, machine: Machine, model: ModelFacts, inventory: Inventory
+) -> Plan:
+    inventory = replace(inventory, lock=Lock(lock.backend, lock.placement))
+    found = inventory.runtimes.get(lock.backend)
+    if found and found.version != lock.backend_version and not profile.runtime.path:
+        with suppress(KtctlError):  # where that version cannot be had, the change is drift
+            pinned = profile.with_changes({"runtime.version": lock.backend_version})
+            runtime = get_backend(lock.backend).find_runtime(pinned)
+            if runtime.version == lock.backend_version and not has_errors(runtime.findings):
+                profile = pinned
+                inventory = replace(inventory, runtimes={**inventory.runtimes, lock.backend: runtime})
+    plan = make_plan(profile, machine, model, inventory)
+    return replace(plan, findings=[*plan.findings, *_lock_findings(lock, plan)])
+
+
+def _lock_findings(lock: LockFile, plan: Plan) -> list[Finding]:
+    file, conversion = plan.case.profile.file, plan.launch.conversion
+    path = file and lock_path(file)
+    if not plan.ok:
+        return [rules.LOCK_FOLLOWED.finding(f"The refused plan follows {path}.")]
+    if lock.conversion and conversion and conversion.name != lock.conversion:
+        message = (
+            f"{path} (ktctl {lock.ktctl_version}) names the conversion {lock.conversion}; "
+            f"this ktctl would convert the model again, to {conversion.name}."
+        )
+        return [rules.LOCKED_WEIGHTS_DIFFER.finding(message)]
+    return []

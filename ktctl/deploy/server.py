@@ -1,0 +1,265 @@
+"""One run of a deployment, as any later command sees it: its state, its API, and how to stop it."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from difflib import get_close_matches
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from ktctl.deploy import processes, rules
+from ktctl.deploy.client import SERVER_UNREACHABLE, Client, reachable_host
+from ktctl.deploy.log import last_lines
+from ktctl.deploy.processes import ProcessId, Usage
+from ktctl.deploy.state import Deployment, Exit, Run, all_deployments
+from ktctl.deploy.supervisor import DRAIN_SECONDS
+from ktctl.deploy.verify.examiner import Subject
+from ktctl.deploy.verify.suite import Depth, Report, verify
+from ktctl.deploy.watchdog import Observation, Watchdog, stall_seconds
+from ktctl.findings import Finding, Kind, KtctlError, Severity, has_errors
+from ktctl.progress import Progress
+
+_DEAF_SECONDS = 5.0
+_DYING_SECONDS = 3.0
+_USABLE_KEY = re.compile(r"[!-+\--~]+")  # it travels in a header, and llama.cpp splits it at commas
+
+
+class Server:
+    def __init__(self, deployment: Deployment, run: Run) -> None:
+        self.deployment = deployment
+        self.run = run
+
+    @property
+    def name(self) -> str:
+        return self.deployment.name
+
+    @property
+    def url(self) -> str:
+        host = reachable_host(self.run.endpoint.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.run.endpoint.port}/v1"
+
+    def alive(self) -> bool:
+        return self.run.boot_id == processes.boot_id() and self.run.supervisor.alive()
+
+    def backend_processes(self) -> list[ProcessId]:
+        return self.run.supervisor.descendants() if self.alive() else []
+
+    def usage(self) -> Usage:
+        return processes.usage_of(self.backend_processes())
+
+    def observe(self) -> Observation:
+        lines = last_lines(self.deployment.log_path, 50)
+        # Our own health checks show in some backends' logs, and are no progress.
+        news = [line for line in lines if self.run.endpoint.health_path not in line]
+        return Observation(time.monotonic(), self.usage(), news[-1] if news else "")
+
+    def healthy(self, timeout: float = 5.0) -> bool:
+        endpoint = self.run.endpoint
+        client = Client(endpoint.host, endpoint.port, endpoint.served_name)
+        return client.health(endpoint.health_path, timeout) == HTTPStatus.OK
+
+    def client(self) -> Client:
+        """Its requests wait as long as the backend works, and fail if it is stuck."""
+        endpoint = self.run.endpoint
+        key = read_api_key(endpoint.api_key_env)
+        return Client(endpoint.host, endpoint.port, endpoint.served_name, key, _SilenceWatch(self))
+
+    def verify(self, depth: Depth, progress: Progress, runs: int | None = None) -> Report:
+        """If the server dies under the questions, the report begins with why."""
+        report = verify(self.subject(), depth, progress, runs)
+        report.findings = self.explain(report.findings)
+        return report
+
+    def subject(self) -> Subject:
+        settings, endpoint = self.run.settings, self.run.endpoint
+        return Subject(
+            client=self.client(),
+            context=settings["context"],
+            chunk_size=settings["placement.chunk_size"],
+            gpu_prefill_threshold=settings["placement.gpu_prefill_threshold"],
+            known_answer=self.run.known_answer,
+            uncached_options=endpoint.uncached_fields,
+            flush_path=endpoint.flush_path,
+        )
+
+    def explain(self, findings: Sequence[Finding]) -> list[Finding]:
+        """A broken connection is only a symptom if the backend has died."""
+        broken = any(finding.id == SERVER_UNREACHABLE.id for finding in findings)
+        if broken:
+            processes.wait_until_gone([self.run.supervisor], _DYING_SECONDS)
+        if not has_errors(findings) or self.alive():
+            return list(findings)
+        causes = self.post_mortem() or [
+            rules.STOPPED_MEANWHILE.finding(f"{self.name} was stopped meanwhile.")
+        ]
+        symptoms = (SERVER_UNREACHABLE.id, rules.BACKEND_EXITED.id) if has_errors(causes) else ()
+        return [*causes, *(finding for finding in findings if finding.id not in symptoms)]
+
+    def update(self, **fields: Any) -> None:
+        self.run = replace(self.run, **fields)
+        latest = self.deployment.read_run()
+        if latest and latest.id == self.run.id:
+            self.deployment.write_run(self.run)
+
+    def ending(self) -> Exit | None:
+        return self.deployment.read_exit(self.run)
+
+    def stalled(self, why: str) -> Finding:
+        evidence = last_lines(self.deployment.log_path, 5)
+        return rules.BACKEND_STALLED.finding(f"The backend of {self.name} {why}.", evidence=evidence)
+
+    def post_mortem(self) -> list[Finding]:
+        """Why a server that is no longer alive ended. Nothing, if it was simply stopped."""
+        ending = self.ending()
+        if self.run.failure:
+            return [_finding_from_json(finding) for finding in self.run.failure]
+        if ending is None:
+            rebooted = self.run.boot_id != processes.boot_id()
+            cause = "the machine restarted" if rebooted else "its supervisor was killed"
+            return [rules.BACKEND_LOST.finding(f"{self.name} ended when {cause}.")]
+        if ending.requested:
+            return []
+        from ktctl.doctor.logs import diagnose_log  # only a failure pays for its signatures
+
+        log = self.deployment.log_path
+        causes = diagnose_log(log, ending.status, self.run.settings) if log.exists() else []
+        message = f"The backend of {self.name} {_describe_exit(ending.status or 0)}. Its log is {log}."
+        exited = rules.BACKEND_EXITED.finding(message, evidence=() if causes else last_lines(log, 5))
+        errors = [cause for cause in causes if cause.severity is Severity.ERROR]
+        return [*errors, exited, *(cause for cause in causes if cause.severity is Severity.WARNING)]
+
+    def stop(self, *, at_once: bool = False) -> None:
+        """Let requests drain, unless `at_once`; then make sure that no process of this run is left."""
+        supervisor = self.run.supervisor
+        if self.alive():
+            supervisor.signal(signal.SIGTERM)
+            supervisor.signal(signal.SIGCONT)
+            try:
+                processes.wait_until_gone([supervisor], 0.2 if at_once else DRAIN_SECONDS)
+            finally:  # a second Ctrl-C cuts the wait short
+                processes.kill_all(self.backend_processes())
+            if not processes.wait_until_gone([supervisor], _DEAF_SECONDS):
+                processes.kill_all([supervisor])
+        processes.kill_all(processes.marked_as(self.run.id))
+
+    def abandon(self, findings: Sequence[Finding]) -> None:
+        """Stop a server that is of no use, and remember why."""
+        reasons = [finding.to_json() for finding in findings] if self.alive() else []
+        try:
+            if reasons:
+                self.update(failure=reasons)
+        finally:
+            self.stop(at_once=True)
+
+    def to_json(self) -> dict[str, Any]:
+        run = self.run
+        return {
+            "name": self.name,
+            "url": self.url,
+            "port": run.endpoint.port,
+            "served_name": run.endpoint.served_name,
+            "backend": run.settings["backend"],
+            "model": run.settings["model"],
+            "method": run.settings["placement.method"],
+            "context": run.settings["context"],
+            "profile": run.profile,
+            "log": str(self.deployment.log_path),
+        }
+
+
+class _SilenceWatch:
+    """Called each second that a request hears nothing."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._watchdog: Watchdog | None = None
+        self._called_at = 0.0
+
+    def __call__(self) -> None:
+        if self._watchdog is None or time.monotonic() - self._called_at > _DEAF_SECONDS:
+            self._watchdog = Watchdog(self._server.observe())
+        else:
+            self._watchdog.observe(self._server.observe())
+            self._judge(self._watchdog)
+        self._called_at = time.monotonic()
+
+    def _judge(self, watchdog: Watchdog) -> None:
+        if why := watchdog.verdict(may_compute=True):
+            raise KtctlError(self._server.stalled(why))
+        idle = watchdog.idle_seconds >= _DEAF_SECONDS
+        if (idle or watchdog.verdict()) and not self._server.healthy(min(_DEAF_SECONDS, stall_seconds())):
+            raise KtctlError(self._server.stalled("answers neither a request nor its health check"))
+
+
+def read_api_key(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    key = os.environ.get(variable, "")
+    if not _USABLE_KEY.fullmatch(key):
+        problem = "holds a character that a key cannot have" if key else "is not set"
+        raise KtctlError(rules.KEY_NOT_SET.finding(f"{variable}, which holds the API key, {problem}."))
+    return key
+
+
+def latest_server(deployment: Deployment) -> Server | None:
+    run = deployment.read_run()
+    return Server(deployment, run) if run else None
+
+
+def running_servers() -> list[Server]:
+    """One deployment's unreadable record must not block the others; `status` reports it."""
+    servers = []
+    for deployment in all_deployments():
+        with suppress(KtctlError):
+            if (server := latest_server(deployment)) and server.alive():
+                servers.append(server)
+    return servers
+
+
+def find_deployment(name_or_profile: str) -> Deployment:
+    """A known name wins over a file of that name."""
+    known = {deployment.name: deployment for deployment in all_deployments()}
+    if name_or_profile in known:
+        return known[name_or_profile]
+    path = Path(os.path.normpath(Path(name_or_profile).expanduser().absolute()))
+    # By its path first, so that a profile since deleted, broken or renamed still finds its server.
+    for server in running_servers():
+        if server.run.profile == str(path):
+            return server.deployment
+    if os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it takes any text as a name
+        from ktctl.profile import load_profile  # pydantic takes longer than all the rest
+
+        return Deployment(load_profile(path).name)
+    guess = "".join(f" Did you mean {name}?" for name in get_close_matches(name_or_profile, known, 1))
+    message = f"{name_or_profile} is neither a deployment nor a profile.{guess}"
+    raise KtctlError(rules.NO_SUCH_DEPLOYMENT.finding(message))
+
+
+def find_ready_server(name_or_profile: str) -> Server:
+    """The server to talk to, or the reason that there is none."""
+    deployment = find_deployment(name_or_profile)
+    server = latest_server(deployment)
+    if server is None or not server.alive():
+        causes = server.post_mortem() if server else []
+        raise KtctlError(*causes, rules.NOT_RUNNING.finding(f"{deployment.name} is not running."))
+    if server.run.verified_at is None and not server.healthy():
+        raise KtctlError(rules.STILL_STARTING.finding(f"{deployment.name} is still loading."))
+    return server
+
+
+def _describe_exit(status: int) -> str:
+    return (
+        f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        if status < 0
+        else f"exited with status {status}"
+    )
+
+
+def _finding_from_json(record: dict[str, Any]) -> Finding:
+    kinds = {"kind": Kind(record["kind"]), "severity": Severity(record["severity"])}
+    return Finding(**{**record, **kinds})

@@ -1,0 +1,64 @@
+"""Profiles and plans as flat settings, which can be stored and compared key by key."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ktctl.planner.plan import Plan
+    from ktctl.profile import Profile
+
+_MAY_HOLD_SECRETS = ("env", "extra_args")
+# These steer the planner or ktctl, and reach the server only through what they resolve to.
+_NOT_FOR_THE_SERVER = ("version", "name", "revision", "goal", "allow", "verify.known_answer", "runtime.image")
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        if self.key in _MAY_HOLD_SECRETS:
+            return f"{self.key} changed"
+        before, after = ("unset" if value is None else value for value in (self.before, self.after))
+        return f"{self.key}: {before} -> {after}"
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+    changes = (Change(key, before.get(key), after.get(key)) for key in {**before, **after})
+    return [change for change in changes if change.before != change.after]
+
+
+def profile_settings(profile: "Profile") -> dict[str, Any]:
+    """Whatever is not at its default, by dotted key, so that a later ktctl's new keys are no change."""
+    settings = {}
+    for key, value in profile.model_dump(mode="json", exclude_defaults=True).items():
+        if key in _MAY_HOLD_SECRETS:
+            settings[key] = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+        elif isinstance(value, dict):
+            settings |= {f"{key}.{inner}": each for inner, each in value.items()}
+        else:
+            settings[key] = value
+    return settings
+
+
+def resolved_settings(plan: "Plan") -> dict[str, Any]:
+    """All that makes one running server differ from another, by the profile's keys where it has them."""
+    case = plan.case
+    stated = profile_settings(case.profile)
+    return {
+        **{key: value for key, value in stated.items() if key not in _NOT_FOR_THE_SERVER},
+        **{f"placement.{key}": value for key, value in plan.placement.settings().items()},
+        "model_identity": case.model.source.identity,
+        "backend": plan.backend,
+        "runtime.version": case.runtime.version,
+        "on_gpu": plan.placement.on_gpu,
+        "context": plan.placement.context,
+        "concurrency": case.profile.concurrency,
+        "server.host": case.profile.server.host,
+        "server.port": case.profile.server.port,
+    }

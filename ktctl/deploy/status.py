@@ -1,0 +1,96 @@
+"""How each deployment is doing."""
+
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from ktctl.deploy import processes
+from ktctl.deploy.server import Server, latest_server
+from ktctl.deploy.state import Deployment
+from ktctl.findings import Finding, KtctlError, has_errors
+from ktctl.machine.gpus import vram_by_process
+
+_HEALTH_SECONDS = 3.0
+
+
+class State(StrEnum):
+    STARTING = "starting"  # `up` is loading or verifying it
+    UNVERIFIED = "unverified"  # the `up` that started it was killed
+    RUNNING = "running"
+    UNRESPONSIVE = "unresponsive"
+    FAILED = "failed"
+    LOST = "lost"  # to a reboot, or with its supervisor
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class Memory:
+    predicted_ram_bytes: int
+    used_ram_bytes: int
+    peak_ram_bytes: int
+    predicted_vram_bytes: int
+    used_vram_bytes: int | None  # None where the driver does not say
+
+
+@dataclass(frozen=True)
+class Status:
+    name: str
+    state: State
+    server: Server | None = None
+    memory: Memory | None = None  # only while it is alive
+    pid: int | None = None  # the backend's
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def uptime_seconds(self) -> float | None:
+        return max(0.0, time.time() - self.server.run.started_at) if self.server and self.memory else None
+
+    def to_json(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"name": self.name, "state": self.state.value}
+        if self.server:
+            document |= {
+                **self.server.to_json(),
+                "pid": self.pid,
+                "uptime_s": self.uptime_seconds and round(self.uptime_seconds, 1),
+                "memory": self.memory and vars(self.memory),
+            }
+        return {**document, "findings": [finding.to_json() for finding in self.findings]}
+
+
+def status_of(deployment: Deployment) -> Status:
+    try:
+        server = latest_server(deployment)
+        if server is None:
+            return Status(deployment.name, State.STOPPED)
+        return _living(server) if server.alive() else _ended(server)
+    except KtctlError as error:
+        return Status(deployment.name, State.FAILED, findings=list(error.findings))
+
+
+def _ended(server: Server) -> Status:
+    findings = server.post_mortem()
+    state = State.FAILED if has_errors(findings) else State.LOST if findings else State.STOPPED
+    return Status(server.name, state, server, findings=findings)
+
+
+def _living(server: Server) -> Status:
+    findings = []
+    if server.run.verified_at is None:
+        state = State.STARTING if server.deployment.is_busy() else State.UNVERIFIED
+    elif server.healthy(_HEALTH_SECONDS):
+        state = State.RUNNING
+    else:
+        state, findings = State.UNRESPONSIVE, [server.stalled("fails its health check")]
+    members = server.backend_processes()
+    usage, holding = processes.usage_of(members), server.run.holding
+    vram = vram_by_process() if holding.vram_bytes else {}
+    memory = Memory(
+        predicted_ram_bytes=holding.ram_bytes,
+        used_ram_bytes=usage.resident_bytes,
+        peak_ram_bytes=usage.peak_resident_bytes,
+        predicted_vram_bytes=sum(holding.vram_bytes.values()),
+        used_vram_bytes=sum(vram.get(member.pid, 0) for member in members) or None,
+    )
+    eldest = min(members, key=lambda member: (member.start_ticks, member.pid), default=None)
+    return Status(server.name, state, server, memory, eldest.pid if eldest else None, findings)

@@ -1,0 +1,80 @@
+"""Ending a deployment's run, and watching over one in the foreground."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from ktctl import files
+from ktctl.deploy import processes
+from ktctl.deploy.log import LogReader
+from ktctl.deploy.notify import notify
+from ktctl.deploy.server import Server, latest_server
+from ktctl.deploy.state import Deployment, Exit
+from ktctl.deploy.watchdog import stall_seconds
+from ktctl.findings import KtctlError
+from ktctl.progress import Progress
+from ktctl.units import format_duration
+
+_DEAF_SECONDS = 5.0
+_HEALTH_CHECKS_PER_STALL = 10
+
+
+def clear(deployment: Deployment, progress: Progress) -> bool:
+    """Leave nothing of the latest run alive, and count it as stopped. True if it was running."""
+    try:
+        server = latest_server(deployment)
+    except KtctlError as error:
+        if error.findings[0].id != files.DAMAGED_RECORD.id:
+            raise
+        return _clear_unrecorded(deployment)
+    if server is None:
+        return False
+    was_running = server.alive()
+    if was_running:
+        with progress.stage(f"Stop {server.name}"):
+            server.stop(at_once=not server.healthy(_DEAF_SECONDS))  # then it has nothing to drain
+    else:
+        server.stop()
+    if server.run.failure:
+        server.update(failure=[])
+    if not (ending := server.ending()) or not ending.requested:
+        deployment.write_exit(Exit(server.run.id, ending.status if ending else None, requested=True))
+    return was_running
+
+
+def _clear_unrecorded(deployment: Deployment) -> bool:
+    """Without a readable record, the processes are found by the mark that each of them carries."""
+    strays = processes.marked_as(deployment.mark)
+    processes.kill_all(strays)
+    deployment.run_path.unlink(missing_ok=True)
+    return bool(strays)
+
+
+def attend(server: Server, progress: Progress, show: Callable[[str], None]) -> None:
+    """Show a verified server's log until it is stopped. Raises if it dies or stops answering."""
+    try:
+        notify("READY=1", f"STATUS=Serving at {server.url}")
+        _watch(server, show)
+    except KeyboardInterrupt:
+        notify("STOPPING=1")
+        with progress.stage(f"Stop {server.name}"):
+            server.stop()
+        return
+    finally:
+        server.stop()
+    if findings := server.post_mortem():
+        raise KtctlError(*findings)
+
+
+def _watch(server: Server, show: Callable[[str], None]) -> None:
+    answered_at = asked_at = time.monotonic()
+    with closing(LogReader(server.deployment.log_path)) as reader:
+        for news in reader.follow(server.alive):
+            show(news)
+            if time.monotonic() - asked_at < stall_seconds() / _HEALTH_CHECKS_PER_STALL:
+                continue
+            asked_at = time.monotonic()
+            if server.healthy(min(_DEAF_SECONDS, stall_seconds())):
+                answered_at = asked_at
+            elif (silent := time.monotonic() - answered_at) >= stall_seconds():
+                server.abandon([server.stalled(f"has failed its health check for {format_duration(silent)}")])

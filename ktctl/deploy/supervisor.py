@@ -1,0 +1,129 @@
+"""The small process that stands between ktctl and a backend for as long as it serves.
+
+It writes the log, keeps the weights locked, records how the backend ended and leaves none of its processes
+behind. Its orders come on standard input, so that no secret is in a file or on a command line, and so that
+nothing starts if ktctl dies before it has recorded who the supervisor is.
+"""
+
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from ktctl.deploy.log import LogWriter
+from ktctl.deploy.state import Deployment, Exit
+
+DRAIN_SECONDS = 45.0
+_NOT_STARTED_STATUS = 127
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True)
+class Orders:
+    name: str
+    run_id: str
+    command: list[str]
+    environment: dict[str, str]
+    folder: str
+    secrets: list[str]
+    detached: bool  # otherwise the backend is stopped when standard input closes
+
+
+class _Supervisor:
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._deployment = Deployment(orders.name)
+        self._log = LogWriter(self._deployment.log_path, orders.secrets)
+        self._kill_at: float | None = None
+        self._signals, wake_up = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake_up)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)  # handled in `_watch`, which the pipe wakes
+
+    def run(self) -> None:
+        try:
+            status = self._serve()
+        except OSError as error:
+            self._log.write(f"{self._orders.command[0]}: {error.strerror}\n".encode(errors="replace"))
+            status = _NOT_STARTED_STATUS
+        self._log.close()
+        with suppress(OSError):
+            self._deployment.write_exit(Exit(self._orders.run_id, status, self._kill_at is not None))
+
+    def _serve(self) -> int:
+        prctl = ctypes.CDLL(None).prctl
+        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become our children
+        backend = subprocess.Popen(
+            self._orders.command,
+            env=self._orders.environment,
+            cwd=self._orders.folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0),
+        )
+        assert backend.stdout
+        output = backend.stdout.fileno()
+        try:
+            self._watch(backend, output)
+        finally:
+            _kill_descendants()
+        os.set_blocking(output, False)
+        with suppress(BlockingIOError):
+            while self._copy(output):
+                pass
+        return backend.returncode
+
+    def _watch(self, backend: "subprocess.Popen[bytes]", output: int) -> None:
+        owner = sys.stdin.fileno()
+        sources = {self._signals, output} | (set() if self._orders.detached else {owner})
+        while backend.poll() is None:
+            ready, _, _ = select.select(list(sources), [], [], None if self._kill_at is None else 0.5)
+            if output in ready and not self._copy(output):
+                sources.remove(output)
+            if owner in ready:
+                sources.remove(owner)
+                self._stop(backend)
+            if self._signals in ready and {signal.SIGTERM, signal.SIGINT} & set(os.read(self._signals, 256)):
+                self._stop(backend)
+            if self._kill_at is not None and time.monotonic() > self._kill_at:
+                backend.kill()
+
+    def _copy(self, output: int) -> bool:
+        data = os.read(output, 1 << 16)
+        self._log.write(data)
+        return bool(data)
+
+    def _stop(self, backend: "subprocess.Popen[bytes]") -> None:
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + DRAIN_SECONDS
+            backend.terminate()
+            backend.send_signal(signal.SIGCONT)  # a suspended process would not hear it
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)
+
+
+def main() -> None:
+    line = sys.stdin.buffer.readline()
+    if line.endswith(b"\n"):
+        _Supervisor(Orders(**json.loads(line))).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Checks that a running server is right, through nothing but its API."""

@@ -1,0 +1,250 @@
+"""The checks. Each returns a few words on what it saw, or raises the finding."""
+
+import json
+import math
+import time
+from collections.abc import Iterable
+
+from ktctl.deploy.client import Message, RefusedError
+from ktctl.deploy.reply import Reply, ToolCall
+from ktctl.deploy.verify import prompts, rules
+from ktctl.deploy.verify.agreement import distance
+from ktctl.deploy.verify.examiner import Examiner
+from ktctl.findings import Finding, KtctlError, Rule
+from ktctl.progress import Stage
+
+# In nats; see `distance`. A fresh run repeats the same arithmetic, while a cached one groups the tokens
+# differently, which rounds differently and can send a token to another expert.
+FRESH_TOLERANCE = 0.1
+CACHED_TOLERANCE = 0.5
+
+_LONG_PROMPT_CHUNKS = 2.5
+_LONG_PROMPT_LEAST_TOKENS = 1024
+_LEAST_RUNS = 3
+_MOST_RUNS = 12
+_RUNS_SECONDS = 120.0
+_TOOL_CALL_TOKENS = 1024
+_CALL_MARKUP = ("tool_call", "tool▁call", "<function", "[TOOL_CALLS]")
+
+
+class NotApplicableError(Exception):
+    """The check does not apply to this server, for the reason given."""
+
+    def __init__(self, reason: str, *warnings: Finding) -> None:
+        super().__init__(reason)
+        self.warnings = warnings
+
+
+class Checks:
+    def __init__(self, examiner: Examiner, runs: int | None = None) -> None:
+        self._examiner = examiner
+        self._subject = examiner.subject
+        self._runs = runs
+        self._long: tuple[str, Reply] | None = None
+
+    def known_answer(self, stage: Stage) -> str:
+        """One right answer of the first two will do: a small model may fumble any single question."""
+        if not self._subject.known_answer:
+            self._subject.client.complete(prompts.QUESTIONS[0].text, max_tokens=1)  # it must still answer
+        self._need_knowledge()
+        evidence = []
+        for question in prompts.QUESTIONS[:2]:
+            right, said = self._examiner.ask(question)
+            if right:
+                return f"{question.text.partition('?')[0]}? {question.answer}"
+            evidence += _wrong_answer(question, said)
+        raise KtctlError(rules.WRONG_ANSWER.finding(evidence=evidence))
+
+    def knowledge(self, stage: Stage) -> str:
+        self._need_knowledge()
+        answers = [(question, *self._examiner.ask(question)) for question in prompts.QUESTIONS]
+        wrong = [_wrong_answer(question, said) for question, right, said in answers if not right]
+        if len(wrong) > 1:
+            message = f"The server got {len(wrong)} of {len(answers)} trivial questions wrong."
+            raise KtctlError(rules.WRONG_ANSWER.finding(message, evidence=_joined(wrong)))
+        return f"{len(answers) - len(wrong)} of {len(answers)} right"
+
+    def finite_logprobs(self, stage: Stage) -> str:
+        reply = self._examiner.baseline()
+        _require_finite(reply)
+        if not reply.tokens:
+            raise NotApplicableError("the server sent none")
+        return f"{len(reply.tokens)} tokens"
+
+    def repeatable(self, stage: Stage) -> str:
+        first, second = self._examiner.baseline(), self._examiner.sample_short()
+        return _compare(first, second, FRESH_TOLERANCE, rules.NOT_REPEATABLE, "Two uncached runs")
+
+    def repeatable_when_long(self, stage: Stage) -> str:
+        started = time.monotonic()
+        filler, first = self._long_sample()
+        runs, worst = 1, 0.0
+        while self._wants_another(runs, time.monotonic() - started):
+            runs += 1
+            stage.detail(f"{first.prompt_tokens} tokens, run {runs}")
+            reply = self._examiner.sample(filler)
+            _compare(first, reply, FRESH_TOLERANCE, rules.NOT_REPEATABLE, f"Uncached runs 1 and {runs}")
+            worst = max(worst, distance(first, reply))
+        return f"{runs} runs of {first.prompt_tokens} tokens, {_closeness(worst, FRESH_TOLERANCE)}"
+
+    def cached_replay(self, stage: Stage) -> str:
+        filler, fresh = self._long_sample()
+        replay = self._examiner.sample(filler, cached=True)
+        runs = "A fresh run and a cached replay"
+        closeness = _compare(fresh, replay, CACHED_TOLERANCE, rules.CACHE_CHANGES_ANSWER, runs)
+        return f"{replay.cached_tokens} tokens reported reused, {closeness}"
+
+    def shorter_after_longer(self, stage: Stage) -> str:
+        """Both the start of the long prompt, which cuts its cache back, and the prompt from before it."""
+        filler, _ = self._long_sample()
+        start = prompts.filler(len(filler) // 3)
+        cut_back, fresh = self._examiner.sample(start, cached=True), self._examiner.sample(start)
+        rule = rules.WRONG_AFTER_LONG_PROMPT
+        _compare(fresh, cut_back, CACHED_TOLERANCE, rule, "A fresh run and one after a longer prompt")
+        before, after = self._examiner.baseline(), self._examiner.sample_short()
+        return _compare(before, after, FRESH_TOLERANCE, rule, "Runs before and after a long prompt")
+
+    def known_answer_when_long(self, stage: Stage) -> str:
+        self._need_knowledge()
+        filler, sample = self._long_sample()
+        return self._answer_after(filler, sample.prompt_tokens)
+
+    def full_context(self, stage: Stage) -> str:
+        self._long_sample()  # to know how long a token is
+        filler, sample = self._sample_of(self._examiner.room)
+        filled = f"{sample.prompt_tokens} of {self._subject.context} tokens"
+        if self._subject.known_answer:
+            self._answer_after(filler, sample.prompt_tokens)
+        return filled
+
+    def tool_call(self, stage: Stage) -> str:
+        self._need_knowledge()
+        messages: list[Message] = [{"role": "user", "content": prompts.WEATHER_QUESTION}]
+        call = self._call_tool(messages)
+        function = {"name": call.name, "arguments": call.arguments}
+        made = {"id": call.id, "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [made]})
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": prompts.WEATHER_RESULT})
+        try:
+            reply = self._chat_with_tools(messages, "auto")
+        except RefusedError as refusal:
+            message = "The server refused the result of its own tool call."
+            raise KtctlError(rules.TOOL_CALL_BROKEN.finding(message, evidence=[str(refusal)])) from refusal
+        if not (reply.text or reply.reasoning or reply.tool_calls):
+            raise KtctlError(rules.TOOL_CALL_BROKEN.finding("The answer to a tool's result was empty."))
+        return f"{call.name}({' '.join(call.arguments.split())})"
+
+    def _need_knowledge(self) -> None:
+        if not self._subject.known_answer:
+            raise NotApplicableError("verify.known_answer is false", rules.KNOWN_ANSWER_SKIPPED.finding())
+
+    def _wants_another(self, runs: int, seconds: float) -> bool:
+        if self._runs:
+            return runs < self._runs
+        return runs < _LEAST_RUNS or (runs < _MOST_RUNS and seconds < _RUNS_SECONDS)
+
+    def _long_sample(self) -> tuple[str, Reply]:
+        if not self._long:
+            self._examiner.baseline()
+            subject = self._subject
+            tokens = int(max(subject.chunk_size, subject.gpu_prefill_threshold) * _LONG_PROMPT_CHUNKS)
+            self._long = self._sample_of(min(max(tokens, _LONG_PROMPT_LEAST_TOKENS), self._examiner.room))
+        return self._long
+
+    def _sample_of(self, tokens: int) -> tuple[str, Reply]:
+        """Lengths are estimates, so a prompt that is refused is tried again a little shorter."""
+        for share in (1.0, 0.97, 0.9, 0.8):
+            filler = self._examiner.filler(int(tokens * share))
+            try:
+                reply = self._examiner.sample(filler)
+            except RefusedError as refusal:
+                if not refusal.is_bad_request:
+                    raise
+                reason = str(refusal)
+            else:
+                _require_finite(reply)
+                return filler, reply
+        message = f"The server refused about {int(tokens * share)} tokens of {self._subject.context} planned."
+        raise KtctlError(rules.CONTEXT_NOT_SERVED.finding(message, evidence=[reason]))
+
+    def _answer_after(self, filler: str, tokens: int) -> str:
+        evidence = []
+        for question in prompts.QUESTIONS[:2]:
+            right, said = self._examiner.ask(question, after=filler)
+            if right:
+                return f"{question.answer}, after {tokens} tokens"
+            evidence += _wrong_answer(question, said)
+        message = f"After {tokens} tokens of other text, the server no longer answers a trivial question."
+        raise KtctlError(rules.WRONG_ON_LONG_PROMPTS.finding(message, evidence=evidence))
+
+    def _call_tool(self, messages: list[Message]) -> ToolCall:
+        try:
+            reply = self._chat_with_tools(messages, "auto")
+            if not reply.tool_calls:  # a small model may need telling
+                reply = self._chat_with_tools(messages, "required")
+        except RefusedError as refusal:
+            if refusal.is_bad_request:
+                raise NotApplicableError("the server takes no tools for this model") from refusal
+            raise
+        if not reply.tool_calls or reply.finish_reason == "length":
+            evidence = [f"got: {_quoted(reply.text)}"]
+            if reply.finish_reason != "length" and any(mark in reply.text for mark in _CALL_MARKUP):
+                message = "The model called the tool, but the server passed the call on as plain text."
+                raise KtctlError(rules.TOOL_CALL_BROKEN.finding(message, evidence=evidence))
+            warning = rules.TOOL_NOT_CALLED.finding(evidence=evidence)
+            raise NotApplicableError("the model made no call", warning)
+        call = next(iter(reply.tool_calls.values()))
+        if call.name != prompts.WEATHER_TOOL_NAME or not call.id or not _is_object(call.arguments):
+            message = "A streamed tool call lacks its id, its name or well-formed arguments."
+            raise KtctlError(rules.TOOL_CALL_BROKEN.finding(message, evidence=[f"got: {call}"]))
+        return call
+
+    def _chat_with_tools(self, messages: list[Message], choice: str) -> Reply:
+        return self._subject.client.chat(
+            messages,
+            tools=[prompts.WEATHER_TOOL],
+            tool_choice=choice,
+            temperature=0,
+            max_tokens=min(_TOOL_CALL_TOKENS, self._subject.context // 4),
+        )
+
+
+def _require_finite(reply: Reply) -> None:
+    for place, token in enumerate(reply.tokens, start=1):
+        if not math.isfinite(token.logprob):
+            message = f"Token {place} after a prompt of {reply.prompt_tokens} has no finite log probability."
+            raise KtctlError(rules.LOGPROBS_NOT_FINITE.finding(message, evidence=[_quoted(reply.text)]))
+
+
+def _compare(first: Reply, second: Reply, tolerance: float, rule: Rule, runs: str) -> str:
+    _require_finite(second)
+    gap = distance(first, second)
+    if not gap <= tolerance:
+        apart = f"are {gap:.2f} nats apart (tolerance {tolerance})" if math.isfinite(gap) else "disagree"
+        message = f"{runs}, greedy and with the same {first.prompt_tokens}-token prompt, {apart}."
+        evidence = [f"one:   {_quoted(first.text)}", f"other: {_quoted(second.text)}"]
+        raise KtctlError(rule.finding(message, evidence=evidence))
+    return _closeness(gap, tolerance)
+
+
+def _closeness(gap: float, tolerance: float) -> str:
+    return f"{gap:.3f} nats apart (tolerance {tolerance})" if gap else "identical"
+
+
+def _wrong_answer(question: prompts.Question, said: str) -> list[str]:
+    return [f"asked: {question.text}", f"got:   {_quoted(said)}, not {question.answer}"]
+
+
+def _joined(groups: Iterable[list[str]]) -> list[str]:
+    return [line for group in groups for line in group]
+
+
+def _quoted(text: str) -> str:
+    return repr(text[:100]) + ("..." if len(text) > 100 else "")
+
+
+def _is_object(arguments: str) -> bool:
+    try:
+        return isinstance(json.loads(arguments), dict)
+    except ValueError:
+        return False

@@ -1,0 +1,97 @@
+"""Putting verification's questions to a server, with or without its cache."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ktctl.deploy.client import Client, RefusedError
+from ktctl.deploy.reply import Reply
+from ktctl.deploy.verify import prompts
+
+SAMPLE_TOKENS = 12
+_SHORT_PROMPT_CHARACTERS = 150
+_ALTERNATIVES = 5
+_THINKING_TOKENS = 512  # a reasoning model names the answer well within these
+_TEMPLATE_TOKENS = 128  # room for a chat template, a question and a short answer
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A server, and what its plan says about it."""
+
+    client: Client
+    context: int
+    chunk_size: int
+    gpu_prefill_threshold: int = 0
+    known_answer: bool = True
+    # How to make it compute a prompt afresh: fields for the request, a path to post to first, or both.
+    uncached_options: Mapping[str, Any] = field(default_factory=dict)
+    flush_path: str | None = None
+
+
+class Examiner:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.cache_interfered = False
+        self._characters_per_token = 1.0
+        self._baseline: Reply | None = None
+
+    @property
+    def room(self) -> int:
+        """The tokens of filler that still leave space for a question and its answer."""
+        context = self.subject.context
+        return int(context * 0.99) - min(_TEMPLATE_TOKENS, context // 2)
+
+    def baseline(self) -> Reply:
+        """The first answer to the short prompt, from before any long one."""
+        self._baseline = self._baseline or self.sample_short()
+        return self._baseline
+
+    def sample_short(self) -> Reply:
+        return self.sample(prompts.filler(min(_SHORT_PROMPT_CHARACTERS, self.room)))
+
+    def sample(self, filler: str, *, cached: bool = False) -> Reply:
+        """A few greedy tokens after `filler`. What follows is open, so the probabilities are telling."""
+        options = {} if cached else self._bypass_cache()
+        reply = self.subject.client.complete(
+            filler, max_tokens=SAMPLE_TOKENS, temperature=0, logprobs=_ALTERNATIVES, **options
+        )
+        # Some backends always keep the token that begins a text.
+        self.cache_interfered |= not cached and reply.cached_tokens > max(1, reply.prompt_tokens // 10)
+        if reply.prompt_tokens:
+            self._characters_per_token = len(filler) / reply.prompt_tokens
+        return reply
+
+    def filler(self, tokens: int) -> str:
+        """A text of about that many tokens, judged by the latest sample."""
+        return prompts.filler(int(tokens * self._characters_per_token))
+
+    def ask(self, question: prompts.Question, after: str = "") -> tuple[bool, str]:
+        """Whether the answer is right, and what it was. Stops reading once it is."""
+
+        def said(reply: Reply) -> str:
+            return f"{reply.reasoning} {reply.text}".strip()
+
+        def settled(reply: Reply) -> bool:
+            return question.answered_by(said(reply)) or len(reply.text) > _TEMPLATE_TOKENS * 16
+
+        client = self.subject.client
+        text = f"{after}\n\n{question.text}".lstrip()
+        left = self.subject.context - len(after) / self._characters_per_token
+        options = {"max_tokens": max(1, min(_THINKING_TOKENS, int(left) // 2)), "temperature": 0}
+        try:
+            reply = client.chat([{"role": "user", "content": text}], settled, **options)
+        except RefusedError as refusal:
+            if "template" not in str(refusal).lower():
+                raise
+            reply = client.complete(f"{text}\nAnswer:", settled, **options)
+        return question.answered_by(said(reply)), said(reply)
+
+    def _bypass_cache(self) -> Mapping[str, Any]:
+        if self.subject.flush_path:
+            try:
+                self.subject.client.request("POST", self.subject.flush_path)
+            except RefusedError as refusal:  # it is busy; the sample shows whether that mattered
+                if not refusal.is_bad_request:
+                    raise
+        return self.subject.uncached_options

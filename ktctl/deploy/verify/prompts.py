@@ -1,0 +1,74 @@
+"""What verification asks."""
+
+import random
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+    also: str = ""  # other ways to write the answer, as a pattern
+
+    def answered_by(self, text: str) -> bool:
+        pattern = "|".join(filter(None, (self.answer, self.also)))
+        return re.search(rf"(?<![a-z0-9])({pattern})(?![a-z0-9])", text, re.IGNORECASE) is not None
+
+
+# No question holds its own answer, so a model that only echoes fails.
+QUESTIONS = (
+    Question("What is the capital of France? Answer in one word.", "Paris"),
+    Question("Which day of the week comes after Monday? Answer in one word.", "Tuesday"),
+    Question("What is 7 + 5? Answer with the number.", "12", "twelve"),
+    Question("Which planet is the largest in the solar system? Answer in one word.", "Jupiter"),
+    Question("Who wrote Romeo and Juliet? Answer with the name.", "Shakespeare"),
+)
+
+WEATHER_QUESTION = "What is the weather in Lisbon right now? Use the tool."
+WEATHER_RESULT = '{"temperature_celsius": 23, "sky": "clear"}'
+WEATHER_TOOL_NAME = "get_weather"
+WEATHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": WEATHER_TOOL_NAME,
+        "description": "Get the current weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "The city's name."}},
+            "required": ["city"],
+        },
+    },
+}
+
+# Unrelated subjects in ever new combinations, so that a long prompt visits most experts.
+_WHO = (
+    *("The baker", "An engineer", "Our neighbour", "The young pilot", "A tired nurse", "The judge"),
+    *("Her cousin", "A chemist", "The goalkeeper", "One farmer", "The violinist", "A programmer"),
+)
+_DID = (
+    *("repaired", "sold", "measured", "painted", "lost", "described", "borrowed", "inspected"),
+    *("ordered", "photographed", "carried", "counted", "hid"),
+)
+_WHAT = (
+    *("a copper kettle", "48 glass bottles", "the old telescope", "two sacks of barley", "a signed contract"),
+    *("the broken compiler", "317 silver coins", "a map of the coast", "the spare engine", "a blue canoe"),
+    "some rare orchids",
+)
+_WHEN = (
+    *("before sunrise", "during the storm", "in 1962", "after the concert", "near the harbour"),
+    *("for very little money", "without telling anyone", "on the way to the hospital", "late in autumn"),
+)
+
+
+def filler(characters: int) -> str:
+    """Whole sentences, at least one. A shorter filler is always the start of a longer one."""
+    chance = random.Random(0)
+    sentences: list[str] = []
+    length = 0
+    while True:
+        sentence = " ".join(chance.choice(part) for part in (_WHO, _DID, _WHAT, _WHEN)) + "."
+        length += len(sentence) + 1
+        if sentences and length > characters:
+            return " ".join(sentences)
+        sentences.append(sentence)

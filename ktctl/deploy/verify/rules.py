@@ -1,0 +1,76 @@
+"""How a running server can be wrong."""
+
+from ktctl.findings import Kind, Rule, Severity
+
+WRONG_ANSWER = Rule(
+    "wrong-answer",
+    Kind.WRONG_OUTPUT,
+    "The server runs, but does not know the answer to a trivial question.",
+    "Check the weights with `ktctl weights verify` and `ktctl doctor PROFILE`, or try a more precise "
+    "placement.method. For a base model or random weights, set verify.known_answer to false.",
+)
+WRONG_ON_LONG_PROMPTS = Rule(
+    "wrong-on-long-prompts",
+    Kind.WRONG_OUTPUT,
+    "The server answers a trivial question when it is asked alone, but not at the end of a long prompt.",
+    "Turn GPU prefill off (placement.gpu_prefill_threshold: 0), keep the KV cache at 16 bits, "
+    "or lower context to what the model was trained for.",
+)
+LOGPROBS_NOT_FINITE = Rule(
+    "logprobs-not-finite",
+    Kind.WRONG_OUTPUT,
+    "The model's output holds NaN or infinity.",
+    "Check the weights with `ktctl weights verify`; if they are intact, try another placement.method.",
+)
+NOT_REPEATABLE = Rule(
+    "not-repeatable",
+    Kind.WRONG_OUTPUT,
+    "Identical greedy requests, with no cache between them, got different answers.",
+    "If others were using the server, verify again while it is idle. Otherwise suspect a race in the backend "
+    "(turn GPU prefill off, or use one GPU) or failing memory.",
+)
+CACHE_CHANGES_ANSWER = Rule(
+    "cache-changes-answer",
+    Kind.WRONG_OUTPUT,
+    "A prompt gets one answer from the prefix cache and another when it is computed afresh.",
+    "Keep the KV cache at 16 bits (placement.kv_cache), or turn the prefix cache off in extra_args.",
+)
+WRONG_AFTER_LONG_PROMPT = Rule(
+    "wrong-after-long-prompt",
+    Kind.WRONG_OUTPUT,
+    "A request gets a different answer after a longer one: the backend keeps state that it should not.",
+    "Turn GPU prefill off (placement.gpu_prefill_threshold: 0), or try another runtime.version.",
+)
+CONTEXT_NOT_SERVED = Rule(
+    "context-not-served",
+    Kind.CONTEXT_LIMIT,
+    "The server refuses prompts well within the planned context.",
+    "Lower context or concurrency, and check that extra_args do not shrink the backend's token pool.",
+)
+TOOL_CALL_BROKEN = Rule(
+    "tool-call-broken",
+    Kind.WRONG_OUTPUT,
+    "A streamed tool call did not make the round trip.",
+    "The backend's tool-call parser or chat template does not match this model; choose one in extra_args.",
+)
+TOOL_NOT_CALLED = Rule(
+    "tool-not-called",
+    Kind.QUALITY,
+    "The model did not complete a tool call when asked to, so tool calls are unchecked.",
+    "Nothing, unless you need tools: then try a larger model or a more precise placement.method.",
+    Severity.WARNING,
+)
+KNOWN_ANSWER_SKIPPED = Rule(
+    "known-answer-skipped",
+    Kind.QUALITY,
+    "verify.known_answer is false, so nothing checked that the answers make sense.",
+    "Remove that setting, unless this is a base model or has random weights.",
+    Severity.WARNING,
+)
+CACHE_NOT_BYPASSED = Rule(
+    "cache-not-bypassed",
+    Kind.DEPLOYMENT,
+    "The server reused a cached prompt although asked not to, so repeated runs prove less.",
+    "Verify again while nobody else is using the server.",
+    Severity.WARNING,
+)
