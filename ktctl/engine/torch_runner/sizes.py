@@ -1,13 +1,14 @@
 """What the torch runner allocates. The planner prices from this, so it imports no torch."""
 
 from ktctl.engine.config import EngineConfig
+from ktctl.engine.layout import FP8_GROUP, expert_scratch_bytes
 from ktctl.model import Attention, Format, ModelFacts
 from ktctl.units import MIB
 
 SCORE_BLOCK_BYTES = 64 * MIB  # attention and indexer scores that plain torch holds at once
 LATENT_BLOCK_TOKENS = 512  # latent attention widens each query threefold, so it takes this many at once
+RECURRENT_BLOCK_TOKENS = 2048
 STREAM_SLOT_BYTES = 512 * MIB  # each of two; larger layers stream in pieces
-FP8_GROUP = 128
 # A sequence has its recurrent state and, in the next row, one snapshot to go back to.
 STATES_PER_CACHE = 2
 
@@ -67,7 +68,7 @@ def memory_items(
             "dense weights": _dense_bytes(model, width) + 2 * width * parameters.embeddings,
             "KV cache": _cache_bytes(model, config, 4),
             "activations": _activation_bytes(model, config.chunk_size, 4)
-            + _cpu_expert_bytes(model, config.chunk_size)
+            + _cpu_expert_bytes(model, config, config.chunk_size)
             + _cpu_attention_bytes(model, config),
             "runtime": _CPU_RUNTIME_RAM,
         }
@@ -77,7 +78,7 @@ def memory_items(
     ram = {
         "experts": on_cpu * layer_bytes,
         "embeddings": 2 * parameters.embeddings,
-        "activations": _cpu_expert_bytes(model, cpu_batch_tokens(model, config)) if on_cpu else 0,
+        "activations": _cpu_expert_bytes(model, config, cpu_batch_tokens(model, config)) if on_cpu else 0,
         "runtime": _CUDA_RUNTIME_RAM,
     }
     vram = {
@@ -125,7 +126,7 @@ def _activation_bytes(model: ModelFacts, tokens: int, width: int, runs_experts: 
         stages.append(width * (model.experts_per_token * (hidden + model.expert_width) + 2 * hidden))
     if any(layer.attention is Attention.LINEAR for layer in model.layers):
         values = model.config["linear_num_value_heads"] * model.config["linear_value_head_dim"]
-        stages.append(4 * 18 * values)  # the chunked delta rule works in float32
+        stages.append(4 * 18 * values * min(tokens, RECURRENT_BLOCK_TOKENS) // tokens)  # all in float32
     folded = (
         4 * model.num_heads * model.latent.kv_rank * min(tokens, LATENT_BLOCK_TOKENS) if model.latent else 0
     )
@@ -141,9 +142,8 @@ def _indexer_bytes(model: ModelFacts, config: EngineConfig) -> int:
     return int(config.chunk_size * (queries + selected) + keys + 2 * SCORE_BLOCK_BYTES)
 
 
-def _cpu_expert_bytes(model: ModelFacts, tokens: int) -> int:
-    pair = 4 * (model.hidden_size + 2 * model.expert_width)
-    return tokens * (model.experts_per_token * pair + 12 * model.hidden_size)
+def _cpu_expert_bytes(model: ModelFacts, config: EngineConfig, tokens: int) -> int:
+    return expert_scratch_bytes(model, config, tokens) + 3 * 4 * tokens * model.hidden_size
 
 
 def _cpu_attention_bytes(model: ModelFacts, config: EngineConfig) -> int:

@@ -1,0 +1,92 @@
+"""The torch runner without a GPU: our kernels multiply the dense matrices as well as the experts."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ktctl import _kernels
+from ktctl.engine.config import EngineConfig, parse_pools
+from ktctl.engine.experts import load_experts, open_experts, start_workers
+from ktctl.engine.torch_runner import attend, sizes
+from ktctl.engine.torch_runner.building import read_matrix
+from ktctl.engine.torch_runner.dense import pack_matrix, stays_fp8
+from ktctl.engine.torch_runner.routing_counts import RoutingCounts
+from ktctl.model import ModelFacts
+from ktctl.model.decoder import activation_of
+from ktctl.weights.manifest import open_conversion
+from ktctl.weights.matrices import Matrix
+
+_log = logging.getLogger(__name__)
+
+
+class PackedLinear(torch.nn.Module):
+    def __init__(
+        self, workers: _kernels.Workers, method: str, matrix: Matrix, bias: torch.Tensor | None
+    ) -> None:
+        super().__init__()
+        self._source = matrix
+        self._matrices = _kernels.Matrices(workers, method, 1, *matrix.shape)
+        self._matrices.assign(0, pack_matrix(matrix, method))
+        if bias is not None:
+            self._matrices.set_bias(bias[None].numpy())
+
+    @cached_property
+    def weight(self) -> torch.Tensor:
+        """For the few matrices that are used other than by a product: latent attention's, and some routers'."""
+        return read_matrix(self._source, torch.float32, torch.device("cpu"))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        shape = (*inputs.shape[:-1], self._source.shape[0])
+        if not inputs.numel():
+            return inputs.new_empty(shape)
+        return torch.from_numpy(self._matrices.multiply(inputs.flatten(0, -2).contiguous().numpy())).view(
+            shape
+        )
+
+
+class CpuLayers:
+    def __init__(self, layers: Sequence[_kernels.Experts]) -> None:
+        self._layers = layers
+
+    def start(
+        self, layer: int, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, live: torch.Tensor
+    ) -> tuple[torch.Tensor, None]:
+        arrays = (tensor.contiguous().numpy() for tensor in (hidden, ids.int(), weights))
+        return torch.from_numpy(self._layers[layer].forward(*arrays)), None
+
+
+class Cpu:
+    place = torch.device("cpu")
+    dtype = torch.float32
+    attend = staticmethod(attend.attend)
+    capture = None
+
+    def __init__(self, config: EngineConfig, facts: ModelFacts) -> None:
+        self._config = config
+        self._facts = facts
+        self._workers = start_workers(config)
+        if threads := sum(len(pool.cpus) for pool in parse_pools(config.pools)):
+            torch.set_num_threads(threads)
+
+    def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module:
+        method = "fp8" if stays_fp8(matrix) else sizes.cpu_dense_method(self._facts)
+        return PackedLinear(self._workers, method, matrix, bias)
+
+    make_head = make_linear
+
+    def load_experts(self, counts: RoutingCounts) -> CpuLayers:
+        conversion, facts, layers = open_conversion(self._config.weights), self._facts, []
+        for layer in facts.moe_layers:
+            _log.info("Loading the experts of layer %d of %d", layer + 1, facts.num_layers)
+            file = open_experts(conversion, facts, layer)
+            layers.append(load_experts(self._workers, file, activation_of(facts)).kernel)
+        return CpuLayers(layers)
+
+    def tune(self, model: Any) -> None:
+        """Nothing is worth fusing here."""
+
+    def close(self) -> None:
+        """The workers stop with the last matrix."""
