@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # Scoring a prompt needs a row of logits for every token; this bounds one batch's.
 _MAX_LOGITS_BYTES = 32 * MIB
 # Waking the HTTP thread takes a core from the kernels, so fast tokens are handed over a few at a time.
-_FLUSH_SECONDS = 0.03
+_FLUSH_SECONDS = 0.04
 # A batch that takes longer than this, plus a second a token, is taken for a hang.
 _STALL_SECONDS = 300
 

@@ -28,7 +28,7 @@ class Server(uvicorn.Server):
     def __init__(
         self, config: EngineConfig, model: ModelThread, api_key: str | None, *, handle_signals: bool = True
     ) -> None:
-        self._api = Api(config, read_model_files(config.model), api_key)
+        self._api = Api(config, read_model_files(config.model, config.chat_template), api_key)
         self._model = model
         self._handle_signals = handle_signals
         self._stop_requested: Future[None] = Future()
