@@ -18,7 +18,9 @@ def read_bandwidth(cpus: Sequence[int], size: int, seconds: float) -> float:
 def packed_shape(method: str, rows: int, columns: int) -> tuple[int, int]:
     """Panels, and bytes a panel."""
 
-def pack(method: str, matrix: _Floats) -> _Bytes: ...
+def pack(method: str, matrix: _Floats, isa: str = "auto") -> _Bytes:
+    """The same bytes with any `isa`. Raises FloatingPointError for a weight that is not finite."""
+
 def pack_fp8(codes: _Bytes, scales: _Floats) -> _Bytes:
     """Pack e4m3 codes exactly. `scales` has one value for each row and 128 columns."""
 
@@ -38,8 +40,8 @@ class Matrices:
 
     def __init__(self, workers: Workers, method: str, count: int, rows: int, columns: int) -> None: ...
     def assign(self, index: int, packed: _Bytes) -> None: ...
-    def read(self, descriptor: int, offset: int, drop_cache: bool = False) -> None:
-        """Fill the whole stack from a file."""
+    def read(self, descriptor: int, offsets: Sequence[int]) -> None:
+        """Fill each matrix from its offset in a file."""
     def set_bias(self, bias: _Floats) -> None:
         """A value for each matrix and row."""
     def slices(self) -> list[tuple[int, _Bytes]]:
@@ -76,3 +78,63 @@ def serve_layers(
     On any error, a wait of over `timeout` seconds included, it sets every remaining `finished` flag,
     so that a device waiting on them is released, and raises.
     """
+
+PAGE_TOKENS: int
+
+class Segment:
+    """`tokens` more tokens of a sequence that has `start` of them, and the pages that it owns."""
+
+    def __init__(self, start: int, tokens: int, pages: Sequence[int]) -> None: ...
+
+class Attention:
+    """Causal grouped-query attention, with its paged half-precision cache."""
+
+    def __init__(
+        self, workers: Workers, layers: int, query_heads: int, kv_heads: int, head_size: int, pages: int
+    ) -> None: ...
+    def forward(self, layer: int, segments: Sequence[Segment], qkv: _Floats, scale: float) -> _Floats: ...
+    def copy_page(self, source: int, target: int) -> None: ...
+
+class DecoderOptions:
+    def __init__(
+        self,
+        rope_frequencies: Sequence[float],
+        rope_scale: float,
+        norm_epsilon: float,
+        attention_scale: float,
+        embedding_scale: float,
+        residual_scale: float,
+        logit_scale: float,
+        qkv_limit: float,
+        top_k: int,
+        normalize_top_k: bool,
+    ) -> None: ...
+
+class DecoderLayer:
+    """kernels/src/decoder.h says what each part may be."""
+
+    def __init__(
+        self,
+        attention_norm: Sequence[float],
+        mlp_norm: Sequence[float],
+        query_norm: Sequence[float],
+        key_norm: Sequence[float],
+        qkv: Matrices,
+        output: Matrices,
+        router: Matrices | None,
+        routed: Experts | None,
+        shared: Experts | None,
+    ) -> None: ...
+
+class Decoder:
+    def __init__(
+        self,
+        attention: Attention,
+        embeddings: Matrices,
+        layers: Sequence[DecoderLayer],
+        final_norm: Sequence[float],
+        head: Matrices,
+        options: DecoderOptions,
+    ) -> None: ...
+    def forward(self, tokens: Sequence[int], segments: Sequence[Segment], wanted: Sequence[int]) -> _Floats:
+        """Logits for the rows of the batch that `wanted` lists in rising order."""

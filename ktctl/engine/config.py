@@ -28,6 +28,7 @@ class EngineConfig:
     gpu_experts: int = 0
     gpu_prefill_threshold: int = 0
     routing_counts: Path | None = None  # where expert use is kept between runs
+    chat_template: Path | None = None  # in place of the checkpoint's
     trust_remote_code: bool = False
 
     def to_arguments(self) -> list[str]:

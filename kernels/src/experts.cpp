@@ -1,0 +1,101 @@
+#include "experts.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "require.h"
+
+namespace ktctl {
+namespace {
+
+// Experts run in waves of about this many rows a thread, which bounds the scratch and keeps it in cache.
+constexpr int kWaveRowsPerThread = 128;
+constexpr int kMaxWaveRows = 4096;
+
+}  // namespace
+
+Experts::Experts(std::shared_ptr<Matrices> gate_up, std::shared_ptr<Matrices> down, Gating gating)
+    : gate_up_(std::move(gate_up)), down_(std::move(down)), gating_(gating) {
+  require(&gate_up_->workers() == &workers(), "gate_up and down belong to different workers");
+  require(gate_up_->count() == count(), "gate_up has ", gate_up_->count(), " experts and down has ", count());
+  require(gate_up_->columns() == hidden_size(), "gate_up has ", gate_up_->columns(), " columns and down has ",
+          hidden_size(), " rows");
+  const int rows = 2 * round_up(down_->columns(), kPanelRows);
+  require(gate_up_->rows() == rows, "experts of width ", down_->columns(), " need ", rows,
+          " rows of gate_up, not ", gate_up_->rows());
+}
+
+void Experts::add_to(float* outputs, const float* inputs, const Routing& routing) const {
+  // A copy, so that a caller who changes the ids meanwhile cannot undo their check.
+  const std::vector<int32_t> ids(routing.ids,
+                                 routing.ids + static_cast<size_t>(routing.tokens) * routing.top_k);
+  std::vector<int> starts(count() + 1);
+  for (const int id : ids) {
+    require(id >= -1 && id < count(), "there is no expert ", id, " in a layer of ", count());
+    if (id >= 0) ++starts[id + 1];
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<Batch> batches;
+  for (int expert = 0; expert < count(); ++expert) {
+    append_batches(batches, expert, starts[expert], starts[expert + 1] - starts[expert]);
+  }
+  if (batches.empty()) return;
+  std::vector<Visit> visits(starts.back());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (ids[i] >= 0) visits[starts[ids[i]]++] = {static_cast<int>(i / routing.top_k), routing.weights[i]};
+  }
+
+  const Rows rows = gate_up_->prepare(workers().buffers().rows, inputs, hidden_size(), routing.tokens);
+  const int wave_rows = std::min(kWaveRowsPerThread * workers().thread_count(), kMaxWaveRows);
+  for (auto first = batches.begin(); first != batches.end();) {
+    const int start = first->first_output;
+    const auto last = std::find_if(first + 1, batches.end(), [&](const Batch& batch) {
+      return batch.first_output + batch.tokens - start > wave_rows;
+    });
+    for (Batch& batch : std::span(first, last)) batch.first_input = batch.first_output -= start;
+    run_wave(outputs, rows, routing.tokens, {first, last}, &visits[start]);
+    first = last;
+  }
+}
+
+void Experts::run_wave(float* outputs, Rows inputs, int tokens, std::span<Batch> batches,
+                       const Visit* visits) const {
+  const Isa& isa = workers().isa();
+  Workers::Buffers& buffers = workers().buffers();
+  const int rows = batches.back().first_output + batches.back().tokens;
+  const size_t hidden = hidden_size(), width = gate_up_->rows() / 2;
+
+  if (rows == static_cast<int>(batches.size())) {  // One token to an expert: nothing to gather.
+    for (Batch& batch : batches) batch.first_input = visits[batch.first_output].token;
+  } else {
+    const Rows gathered = gate_up_->reserve_rows(buffers.gathered, rows);
+    workers().for_each(rows, row_grain(hidden), [&](int row) {
+      std::memcpy(gathered[row], inputs[visits[row].token], inputs.stride);
+    });
+    inputs = gathered;
+  }
+
+  const size_t stride = width | kPanelRows;  // An odd number of cache lines.
+  float* gated = buffers.gated.reserve<float>(rows * stride);
+  gate_up_->for_each_product(batches, inputs, [&](const Batch& batch, int tile, const float* sums) {
+    isa.apply_gate(gating_, sums, batch.tokens, gated + batch.first_output * stride + tile * kPanelRows,
+                   stride);
+  });
+
+  for (Batch& batch : batches) batch.first_input = batch.first_output;
+  float* projected = buffers.projected.reserve<float>(rows * hidden);
+  down_->multiply(batches, down_->prepare(buffers.gated_rows, gated, stride, rows), projected);
+
+  // Each task owns some tokens, so no two add to the same row.
+  const int tasks = std::min({tokens, 4 * workers().thread_count(), ceil_div(rows, row_grain(hidden))});
+  const int owned = ceil_div(tokens, tasks);
+  workers().for_each(tasks, 1, [&](int task) {
+    for (int row = 0; row < rows; ++row) {
+      const auto [token, weight] = visits[row];
+      if (token < task * owned || token >= (task + 1) * owned) continue;
+      isa.add_scaled(outputs + token * hidden, projected + row * hidden, weight, hidden);
+    }
+  });
+}
+
+}  // namespace ktctl

@@ -1,0 +1,40 @@
+// One layer's routed experts.
+#pragma once
+
+#include "matrices.h"
+
+namespace ktctl {
+
+// Each token's chosen experts and their weights, both as [tokens][top_k]. An id of -1 is skipped.
+struct Routing {
+  const int32_t* ids;
+  const float* weights;
+  int tokens;
+  int top_k;
+};
+
+class Experts {
+ public:
+  Experts(std::shared_ptr<Matrices> gate_up, std::shared_ptr<Matrices> down, Gating gating);
+
+  Workers& workers() const { return down_->workers(); }
+  int count() const { return down_->count(); }
+  int hidden_size() const { return down_->rows(); }
+
+  // Adds each token's weighted experts to `outputs`, in the order of their ids, so that the sum depends on
+  // neither the batch nor the threads. Needs the workers' turn.
+  void add_to(float* outputs, const float* inputs, const Routing& routing) const;
+
+ private:
+  struct Visit {
+    int token;
+    float weight;
+  };
+
+  void run_wave(float* outputs, Rows inputs, int tokens, std::span<Batch> batches, const Visit* visits) const;
+
+  std::shared_ptr<Matrices> gate_up_, down_;
+  Gating gating_;
+};
+
+}  // namespace ktctl

@@ -1,0 +1,115 @@
+// One group of columns of one tile: the piece of a product that stays in the first-level cache.
+#pragma once
+
+#include "isa.h"
+#include "ops/codecs.h"
+
+namespace ktctl {
+namespace {
+
+constexpr int kTileVectors = kTileRows / kLanes;
+
+// The same place in both panels of a tile.
+struct PanelPair {
+  const uint8_t* first;
+  size_t stride;
+
+  // Where one vector's rows start, for items of `size` bytes a row.
+  KTCTL_INLINE const uint8_t* at(int vector, int size = 4) const {
+    return first + vector * kLanes / kPanelRows * stride + vector * kLanes % kPanelRows * size;
+  }
+};
+
+// Pulls a later group towards the cache in small steps, so that memory is busy all through this one's
+// arithmetic.
+struct Prefetcher {
+  PanelPair next;
+  size_t step;
+
+  KTCTL_INLINE void advance() {
+    __builtin_prefetch(next.first, 0, 2);
+    __builtin_prefetch(next.first + next.stride, 0, 2);
+    next.first += step;
+  }
+};
+
+struct Group {
+  PanelPair header;
+  PanelPair lines;
+  int line_count;
+  const uint8_t* values;     // The first token's prepared values for these columns.
+  const uint8_t* summaries;  // Its GroupSummary, for the integer methods.
+  size_t row_bytes;
+  float* sums;
+
+  KTCTL_INLINE const GroupSummary& summary(int token) const {
+    return *reinterpret_cast<const GroupSummary*>(summaries + token * row_bytes);
+  }
+};
+
+// What a group's raw sums are multiplied by.
+template <Method kMethod>
+KTCTL_INLINE Floats weight_scales(const Group& group, int vector) {
+  if constexpr (header_bytes(kMethod) == 0) return splat(1.f);
+  return load<Floats>(group.header.at(vector)) * (kMethod == Method::kFp8 ? kFp8Gain : 1.f);
+}
+
+// Every path ends a group here, so the integer methods give the same bits for any batch.
+template <Method kMethod, class Sum>
+KTCTL_INLINE void accumulate(const Group& group, int token, int vector, Sum sum, Floats scales) {
+  float* target = group.sums + token * kTileRows + vector * kLanes;
+  if constexpr (is_integer(kMethod)) {
+    store(target, multiply_add(to_floats(sum), scales * group.summary(token).scale, load<Floats>(target)));
+  } else {
+    store(target, multiply_add(sum, scales, load<Floats>(target)));
+  }
+}
+
+// The most that a widened group takes: 128 columns of floats.
+constexpr int kWidenedPanelBytes = kFloatGroup * kLineBytes;
+
+// Decodes a group into `buffer` and points it there.
+template <class Codec>
+KTCTL_INLINE void widen(Group& group, uint8_t* buffer, Prefetcher& prefetcher) {
+  const PanelPair widened{buffer, kWidenedPanelBytes};
+  const Group source = group;
+  Prefetcher ahead = prefetcher;
+  constexpr int kBlockLines = kStepColumns / line_columns(Method::kInt4);
+  for (int first = 0; first < source.line_count; first += kBlockLines) {
+    KTCTL_UNROLL
+    for (int line = 0; line < kBlockLines; ++line) ahead.advance();
+    KTCTL_UNROLL
+    for (int vector = 0; vector < kTileVectors; ++vector) {
+      Words steps{}, offsets{};
+      if constexpr (__is_same(Codec, Int4Codec)) {
+        // Two weights at a time: each byte of nibble * step + 128 - 8 * step lands in 8..248, so none
+        // carries.
+        const auto step =
+            (Bits)load_bytes(source.header.at(vector, 1) + kScalesBytes + first / kBlockLines * kPanelRows);
+        steps = (Words)(step << 16 | (step & 0xffffu));
+        offsets = (128 - 8 * steps) * 257;
+      }
+      KTCTL_UNROLL
+      for (int line = first; line < first + kBlockLines; ++line) {
+        typename Codec::Term terms[Codec::kTerms];
+        Codec::decode(source.lines.at(vector) + line * kLineBytes, terms);
+        KTCTL_UNROLL
+        for (int term = 0; term < Codec::kTerms; ++term) {
+          auto* target =
+              const_cast<uint8_t*>(widened.at(vector)) + (line * Codec::kTerms + term) * kLineBytes;
+          if constexpr (__is_same(Codec, Int4Codec)) {
+            store(target, (Words)terms[term] * steps + offsets);
+          } else {
+            store(target, terms[term]);
+          }
+        }
+      }
+    }
+  }
+  prefetcher = ahead;
+  group.lines = widened;
+  group.line_count *= Codec::kTerms;
+}
+
+}  // namespace
+}  // namespace ktctl

@@ -1,0 +1,108 @@
+// A product, group by group: the order of work, the prefetching and the choice of path.
+#pragma once
+
+#include "ops/matmul_vector.h"
+#include "ops/quantize_rows.h"
+#ifdef KTCTL_ISA_AMX
+#include "ops/matmul_amx.h"
+#endif
+
+namespace ktctl {
+extern int g_tune[8];
+namespace {
+
+// Counts through a product's groups, all tiles for one run of columns before the next, so that the tiles
+// share the tokens' values while those are in cache. Past the end it goes on to the tiles that follow.
+struct GroupCursor {
+  int tiles, groups;
+  int first_tile = 0, tile = 0, group = 0;
+
+  KTCTL_INLINE void advance() {
+    if (++tile < tiles) return;
+    tile = 0;
+    if (++group < groups) return;
+    group = 0;
+    first_tile += tiles;
+  }
+};
+
+// Calls `run` on each group. It reads `lines_read` times as many lines as the group has.
+template <Method kMethod, class Run>
+KTCTL_INLINE void for_each_group(const Product& product, int lines_read, Run run) {
+  const int columns = round_up(product.columns, kColumnMultiple);
+  const size_t stride = panel_bytes(kMethod, columns);
+  const auto locate = [&](const GroupCursor& at) {
+    return product.weights + 2 * (at.first_tile + at.tile) * stride + at.group * group_bytes(kMethod);
+  };
+  GroupCursor at{product.tiles, ceil_div(columns, group_columns(kMethod))}, ahead = at;
+  for (int i = 0; i < g_tune[0]; ++i) ahead.advance();
+  for (; at.first_tile == 0; at.advance(), ahead.advance()) {
+    const int first = at.group * group_columns(kMethod);
+    const int lines = lesser(group_columns(kMethod), columns - first) / line_columns(kMethod);
+    const uint8_t* header = locate(at);
+    Group group{
+        .header = {header, stride},
+        .lines = {header + header_bytes(kMethod), stride},
+        .line_count = lines,
+        .values = product.rows + first * value_bytes(kMethod),
+        .summaries = product.rows + columns + at.group * sizeof(GroupSummary),
+        .row_bytes = product.row_bytes,
+        .sums = product.sums + at.tile * product.tokens * kTileRows,
+    };
+    Prefetcher prefetcher{{locate(ahead), stride}, 0};
+    prefetcher.step = kLineBytes;
+    for (int i = 0; i < header_bytes(kMethod) / kLineBytes; ++i) prefetcher.advance();
+    prefetcher.step = ceil_div(kLineBytes, lines_read);
+    run(group, prefetcher);
+  }
+}
+
+template <Method kMethod, class Codec>
+void multiply_as(const Product& product) {
+  using Widened = typename Codec::Widened;
+  constexpr bool kNarrow = Codec::kTerms > 1;
+  alignas(64) uint8_t widened[kNarrow ? 2 * kWidenedPanelBytes : 1];
+  const int tokens = product.tokens;
+#ifdef KTCTL_ISA_AMX
+  if (kMethod != Method::kF32 && tokens >= kAmxMinTokens) {
+    const AmxScope scope;
+    const int lines_read = kNarrow + Codec::kTerms * amx_passes(tokens);
+    return for_each_group<kMethod>(product, lines_read, [&](Group& group, Prefetcher& prefetcher) {
+      if constexpr (kNarrow) widen<Codec>(group, widened, prefetcher);
+      multiply_with_amx<kMethod>(group, tokens, prefetcher);
+    });
+  }
+#endif
+  // Without VNNI, nibbles multiply twice as fast as bytes, so widening them never pays.
+  if constexpr (kNarrow && (kMethod != Method::kInt4 || kDotKeepsOffset)) {
+    if (tokens > kBlockTokens<Codec>) {
+      const int lines_read = 1 + Codec::kTerms * vector_passes<Widened>(tokens);
+      return for_each_group<kMethod>(product, lines_read, [&](Group& group, Prefetcher& prefetcher) {
+        widen<Codec>(group, widened, prefetcher);
+        multiply_with_vectors<kMethod, Widened>(group, tokens, prefetcher);
+      });
+    }
+  }
+  for_each_group<kMethod>(product, vector_passes<Codec>(tokens), [&](Group& group, Prefetcher& prefetcher) {
+    multiply_with_vectors<kMethod, Codec>(group, tokens, prefetcher);
+  });
+}
+
+void multiply(const Product& product) {
+  __builtin_memset(product.sums, 0, sizeof(float) * product.tiles * product.tokens * kTileRows);
+  switch (product.method) {
+    case Method::kInt4:
+      return multiply_as<Method::kInt4, Int4Codec>(product);
+    case Method::kInt8:
+      return multiply_as<Method::kInt8, Int8Codec>(product);
+    case Method::kFp8:
+      return multiply_as<Method::kFp8, Fp8Codec>(product);
+    case Method::kBf16:
+      return multiply_as<Method::kBf16, Bf16Codec>(product);
+    case Method::kF32:
+      return multiply_as<Method::kF32, F32Codec>(product);
+  }
+}
+
+}  // namespace
+}  // namespace ktctl

@@ -1,0 +1,109 @@
+// A group times some tokens, in vector registers.
+#pragma once
+
+#include "ops/group.h"
+
+namespace ktctl {
+namespace {
+
+// Adds `count` lines to the sums of kTokens tokens by kVectors vectors of rows.
+template <class Codec, int kTokens, int kVectors>
+KTCTL_INLINE void add_lines(typename Codec::Sum (&sums)[kTokens][kVectors], PanelPair& lines,
+                            const uint8_t*& values, size_t row_bytes, int count, Prefetcher& prefetcher) {
+  for (int line = 0; line < count; ++line, lines.first += kLineBytes, values += 4 * Codec::kTerms) {
+    prefetcher.advance();
+    typename Codec::Term terms[kVectors][Codec::kTerms];
+    KTCTL_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) Codec::decode(lines.at(vector), terms[vector]);
+    KTCTL_UNROLL
+    for (int term = 0; term < Codec::kTerms; ++term) {
+      KTCTL_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        const Ints value = splat(load<int32_t>(values + token * row_bytes + 4 * term));
+        KTCTL_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+          sums[token][vector] = Codec::add(sums[token][vector], terms[vector][term], value);
+        }
+      }
+    }
+  }
+}
+
+// Runs a whole group for the block of tokens and rows that starts at `first_token` and `first_vector`.
+template <Method kMethod, class Codec, int kTokens, int kVectors>
+__attribute__((noinline)) void multiply_block(const Group& shared, int first_token, int first_vector,
+                                              Prefetcher& prefetcher) {
+  const Group group = shared;
+  Prefetcher ahead = prefetcher;
+  PanelPair lines{group.lines.at(first_vector), group.lines.stride};
+  const uint8_t* values = group.values + first_token * group.row_bytes;
+  typename Codec::Sum sums[kTokens][kVectors];
+  const auto for_each_sum = [&](auto visit) __attribute__((always_inline)) {
+    KTCTL_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      KTCTL_UNROLL
+      for (int token = 0; token < kTokens; ++token) visit(token, vector);
+    }
+  };
+  for_each_sum([&](int token, int vector) {
+    sums[token][vector] = typename Codec::Sum{};
+    if constexpr (__is_same(Codec, Int8Codec) && kDotKeepsOffset) {
+      sums[token][vector] += group.summary(first_token + token).byte_offset;
+    }
+  });
+  if constexpr (__is_same(Codec, Int4Codec)) {
+    constexpr int kBlockLines = kStepColumns / line_columns(Method::kInt4);
+    for (int block = 0; block < group.line_count / kBlockLines; ++block) {
+      Ints parts[kTokens][kVectors] = {};
+      add_lines<Codec>(parts, lines, values, group.row_bytes, kBlockLines, ahead);
+      for_each_sum([&](int token, int vector) {
+        const Ints steps =
+            load_bytes(group.header.at(first_vector + vector, 1) + kScalesBytes + block * kPanelRows);
+        const int32_t offset = group.summary(first_token + token).nibble_offsets[block];
+        sums[token][vector] += (finish_nibbles(parts[token][vector]) + offset) * steps;
+      });
+    }
+  } else {
+    add_lines<Codec>(sums, lines, values, group.row_bytes, group.line_count, ahead);
+  }
+  for_each_sum([&](int token, int vector) {
+    accumulate<kMethod>(group, first_token + token, first_vector + vector, sums[token][vector],
+                        weight_scales<kMethod>(group, first_vector + vector));
+  });
+  prefetcher = ahead;
+}
+
+// Tokens in a block of two vectors: as many sums as leave registers for the terms and one value.
+template <class Codec>
+constexpr int kBlockTokens =
+    kRegisters == 32 ? (Codec::kTerms > 1 ? 4 : 8) : (__is_same(Codec, F32Codec) ? 6 : 4);
+
+template <class Codec>
+constexpr int vector_passes(int tokens) {
+  return tokens == 1 ? 1 : ceil_div(tokens, kBlockTokens<Codec>) * (kTileVectors / 2);
+}
+
+// The matrix-matrix path: full blocks of tokens, then one block of the rest.
+template <Method kMethod, class Codec, int kTokens = kBlockTokens<Codec>>
+KTCTL_INLINE void multiply_blocks(const Group& group, int token, int tokens, Prefetcher& prefetcher) {
+  for (; token + kTokens <= tokens; token += kTokens) {
+    for (int vector = 0; vector < kTileVectors; vector += 2) {
+      multiply_block<kMethod, Codec, kTokens, 2>(group, token, vector, prefetcher);
+    }
+  }
+  if constexpr (kTokens > 1) {
+    if (token < tokens) multiply_blocks<kMethod, Codec, kTokens - 1>(group, token, tokens, prefetcher);
+  }
+}
+
+template <Method kMethod, class Codec>
+KTCTL_INLINE void multiply_with_vectors(const Group& group, int tokens, Prefetcher& prefetcher) {
+  if (tokens == 1) {  // The matrix-vector path reads each line once, whole.
+    multiply_block<kMethod, Codec, 1, kTileVectors>(group, 0, 0, prefetcher);
+  } else {
+    multiply_blocks<kMethod, Codec>(group, 0, tokens, prefetcher);
+  }
+}
+
+}  // namespace
+}  // namespace ktctl

@@ -1,0 +1,77 @@
+"""The CPU's workers and expert layers, which both runners use."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+from ktctl import _kernels
+from ktctl.engine import layout
+from ktctl.engine.config import EngineConfig, Pool, parse_pools
+from ktctl.engine.packed import FOREIGN_CONVERSION, PackedFile
+from ktctl.findings import Kind, KtctlError, Rule, Severity
+from ktctl.model import ModelFacts
+from ktctl.model.decoder import Activation, activation_of
+from ktctl.weights.manifest import Conversion
+
+__all__ = ["Activation", "CpuExperts", "activation_of", "load_experts", "open_experts", "start_workers"]
+
+ISA_VARIABLE = "KTCTL_ISA"
+
+MISSING_ISA = Rule(
+    "bundled-isa-unavailable",
+    Kind.CPU_ISA,
+    "The bundled kernels were told to use an instruction set that this CPU cannot run.",
+    f"Remove {ISA_VARIABLE} from `env` and --isa from `extra_args`.",
+)
+NOT_PLACED = Rule(
+    "bundled-placement-denied",
+    Kind.NUMA_THREADS,
+    "Pinning a worker or binding memory to a node was not allowed. The engine carries on, more slowly.",
+    "In a container, add the capability SYS_NICE, and give it the CPUs and nodes that the plan uses.",
+    Severity.WARNING,
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CpuExperts:
+    gate_up: _kernels.Matrices
+    down: _kernels.Matrices
+    kernel: _kernels.Experts
+
+
+def start_workers(config: EngineConfig) -> _kernels.Workers:
+    pools = parse_pools(config.pools) or [Pool(None, tuple(sorted(os.sched_getaffinity(0))))]
+    isa = os.environ.get(ISA_VARIABLE, "auto") if config.isa == "auto" else config.isa
+    if isa not in ("auto", *_kernels.available_isas()):
+        usable = ", ".join(_kernels.available_isas())
+        raise KtctlError(MISSING_ISA.finding(f"This CPU cannot run {isa}; it can run {usable}."))
+    nodes = [-1 if pool.node is None else pool.node for pool in pools]
+    workers = _kernels.Workers([pool.cpus for pool in pools], nodes, isa)
+    log.info("%s kernels, threads by pool: %s", workers.isa, [len(pool.cpus) for pool in pools])
+    for warning in workers.warnings:
+        log.warning("warning[%s]: %s", NOT_PLACED.id, warning)
+    return workers
+
+
+def open_experts(conversion: Conversion, model: ModelFacts, layer: int) -> PackedFile:
+    """A layer's routed experts, checked against the model that they are to serve."""
+    file = PackedFile(conversion, layout.experts_file(layer))
+    for name in ("gate_up", "down"):
+        stored = file.stack(name)
+        if stored != layout.expert_stacks(model, stored.method)[name]:
+            message = (
+                f"The experts in {conversion.folder} are of {conversion.model}, which has another shape."
+            )
+            raise KtctlError(FOREIGN_CONVERSION.finding(message))
+    return file
+
+
+def load_experts(
+    workers: _kernels.Workers, file: PackedFile, activation: Activation, keep: Sequence[int] | None = None
+) -> CpuExperts:
+    """All of a file's experts; or only those in `keep`, numbered in that order."""
+    gate_up, down = (file.load(workers, name, keep) for name in ("gate_up", "down"))
+    return CpuExperts(gate_up, down, _kernels.Experts(gate_up, down, *astuple(activation)))

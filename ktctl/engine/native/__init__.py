@@ -1,0 +1,1 @@
+"""The native runner: a whole forward pass in C++, with no torch."""
