@@ -141,11 +141,11 @@ class Profile(Section):
     backend: Annotated[BackendName | None, BeforeValidator(_spell_backend), AUTO] = None
     """What serves the model."""
     goal: Annotated[Goal, FOLDED] = "balanced"
-    """What the planner favours."""
+    """What the planner favours: speed takes lossy methods, and quality the most exact one that fits."""
     context: Annotated[PositiveCount | None, AUTO] = Field(None, examples=["32k"])
     """Tokens a request. The default is 32768, or the model's limit if that is lower."""
     concurrency: PositiveCount = 1
-    """Requests decoded together."""
+    """Requests decoded together. Each takes memory for its own context."""
     placement: Placement = Field(default_factory=Placement)
     resources: Resources = Field(default_factory=Resources)
     weights: Weights = Field(default_factory=Weights)

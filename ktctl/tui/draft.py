@@ -10,7 +10,7 @@ from typing import Any
 from ktctl.profile import Profile, parse_profile
 from ktctl.profile.editing import Edit, edit_text, existing_text
 
-_HEADING = "# Whatever is not set here, ktctl works out. `ktctl plan` shows what it picks and why.\n"
+_HEADING = "# ktctl works out whatever is not set here; `ktctl plan` shows how.\n"
 _TIED_TO_THE_MODEL = ("revision", "weights.path")
 _MAX_STEM = 64
 
@@ -63,7 +63,6 @@ class Draft:
     def with_changes(self, changes: Mapping[str, Any]) -> "Draft":
         """Raises BadInputError for a value that the profile cannot hold."""
         draft = replace(self, changes={**self.changes, **changes})
-        draft.__dict__.update(saved=self.saved, _base=self._base)  # so that a key press parses no YAML
         _ = draft.profile
         return draft
 
@@ -72,9 +71,8 @@ class Draft:
         keys = [key for key in self.changes if self.value(key) != _value(self._base, key)]
         keys = sorted({*keys} if self.saved else {"model", *keys}, key=_position)
         chosen = {key: self.changes[key] for key in keys}
-        text = edit_text(
-            self.original if self.saved else _HEADING, chosen, {key: _comment(key) for key in keys}
-        )
+        comments = {key: _comment(key) for key in keys if key != "model"}
+        text = edit_text(self.original if self.saved else _HEADING, chosen, comments)
         return Edit(self.path, self.original, text)
 
 

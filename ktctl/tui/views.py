@@ -14,14 +14,21 @@ from ktctl.tui.render import SEVERITY_STYLES, format_rate, plain, usage_bar
 from ktctl.units import format_bytes, format_duration
 
 _MARKS = {Severity.ERROR: "✗", Severity.WARNING: "!", Severity.NOTE: "i"}
+_ABOUT_NODES = "Each NUMA node reads its own RAM fastest. ktctl places the model to suit."
 _LABEL_CELLS = 8
 _AMOUNT_CELLS = len(" 1023 MiB of 1023 GiB")
 
 
-def machine_view(machine: Machine) -> Table:
-    nodes = [(f"Node {node.id}", report.describe_node(node)) for node in machine.nodes]
-    rows = [*report.summary(machine), *(nodes if len(nodes) > 1 else ())]
-    return _grid((plain(label, "bold"), plain(line)) for label, line in rows)
+def machine_view(machine: Machine) -> RenderableType:
+    parts = _labelled(report.summary(machine))
+    if len(machine.nodes) == 1:
+        return parts
+    nodes = _labelled((f"Node {node.id}", report.describe_node(node)) for node in machine.nodes)
+    return Group(parts, "", Text(_ABOUT_NODES, "dim"), nodes)
+
+
+def _labelled(rows: Iterable[tuple[str, str]]) -> Table:
+    return _grid((plain(label.ljust(_LABEL_CELLS - 1), "bold"), plain(line)) for label, line in rows)
 
 
 def findings_view(findings: Iterable[Finding]) -> Table:
@@ -67,7 +74,7 @@ def _gauges(plan: Plan, cells: int) -> Iterator[tuple[str, Text]]:
         yield from (("Disk", _gauge(demand, cells)) for demand in disks)
     else:
         missing = sum(item.size - item.present for item in plan.ledger.disk)
-        yield "Disk", Text(f"{format_bytes(missing)}, free space unknown" if missing else "all there")
+        yield "Disk", Text(f"{format_bytes(missing)} (not checked)" if missing else "all there")
 
 
 def _gauge(demand: Demand, cells: int) -> Text:
@@ -80,7 +87,7 @@ def _speeds(plan: Plan) -> Iterator[tuple[str, Text]]:
     yield "", Text()
     for label, (low, high) in (("Decode", speed.decode_range), ("Prefill", speed.prefill_range)):
         yield label, Text(f"{format_rate(low)} to {format_rate(high)} tok/s")
-    yield "Wait", Text.assemble(format_duration(speed.first_token_s), (" after a full context", "dim"))
+    yield "Wait", Text.assemble(format_duration(speed.first_token_s), (" for a full prompt", "dim"))
 
 
 def _grid(rows: Iterable[Sequence[Text]]) -> Table:

@@ -26,7 +26,9 @@ from ktctl.tui.views import findings_view
 _STEPS = {"machine": "#hardware", "model": "Input", "plan": "#goal", "review": "#save"}
 
 
-class Wizard(App[ReviewStep.Saved]):
+class Wizard(App[ReviewStep.Saved | KtctlError]):
+    """Returns what was saved, the error that stopped it, or None if the person quit."""
+
     TITLE = "ktctl init"
     CSS_PATH = "wizard.tcss"
     ENABLE_COMMAND_PALETTE = False
@@ -91,12 +93,15 @@ class Wizard(App[ReviewStep.Saved]):
 
     @work
     async def _survey(self) -> None:
-        machine = self._machine = await in_background(self._find_machine)
-        self.query_one(MachineStep).show(machine)
-        fits = await in_background(lambda: by_size(survey_catalogue(machine)))
-        self._models.show(fits)
-        if on_disk := await in_background(lambda: list(survey_disk(machine))):
-            self._models.show(by_size([*fits, *on_disk]))
+        try:
+            machine = self._machine = await in_background(self._find_machine)
+            self.query_one(MachineStep).show(machine)
+            fits = await in_background(lambda: by_size(survey_catalogue(machine)))
+            self._models.show(fits)
+            if on_disk := await in_background(lambda: list(survey_disk(machine))):
+                self._models.show(by_size([*fits, *on_disk]))
+        except KtctlError as error:
+            self.exit(error)
 
     @work(exclusive=True, group="look-up")
     async def _look_up(self, choice: ModelStep.Chosen) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ktctl.cli import options, output
-from ktctl.findings import BadInputError
+from ktctl.findings import BadInputError, KtctlError
 
 if TYPE_CHECKING:
     from ktctl.machine import Machine
@@ -78,6 +78,8 @@ def _run_wizard(draft: "Draft", find_machine: Callable[[], "Machine"], machine_f
 
     wizard = Wizard(draft, find_machine)
     saved = wizard.run()
+    if isinstance(saved, KtctlError):
+        raise saved
     if saved is None:
         _say("Nothing was saved.")
         raise typer.Exit(wizard.return_code or 0)

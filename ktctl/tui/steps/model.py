@@ -22,7 +22,7 @@ _NAME_CELLS = 34
 class ModelStep(Vertical):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Plan this model", priority=True),
-        Binding("up", "move(-1)", "Select", key_display="↑↓"),
+        Binding("up", "move(-1)", "Select", key_display="↑↓", priority=True),
         Binding("down", "move(1)", show=False),
         Binding("pageup", "move(-10)", show=False),
         Binding("pagedown", "move(10)", show=False),
@@ -87,8 +87,8 @@ class ModelStep(Vertical):
         matches = [
             fit for fit in self._fits if all(word in f"{fit.id} {fit.about}".lower() for word in words)
         ]
-        other = typed if "/" in typed or not matches else ""
-        other = other if typed else self._current or ""
+        could_be_a_model = "/" in typed or (self._fits and not matches)
+        other = (typed if could_be_a_model else "") if typed else self._current or ""
         is_listed = other.lower() in (fit.id.lower() for fit in matches)
         self._rows = [*matches, *([other] if other and not is_listed else ())]
         self._table.clear(columns=True)

@@ -88,13 +88,12 @@ class PlanStep(Vertical):
     def action_scroll_outcome(self, pages: int) -> None:
         self._outcome.scroll_relative(y=pages * (self._outcome.size.height - 1), animate=False)
 
-    async def action_finish(self) -> None:
+    def action_finish(self) -> None:
         if self._mistakes:
             next(iter(self._mistakes)).query("Input").focus()
             self.app.bell()
         else:
-            await self._replan().wait()
-            await self.app.run_action("forward")
+            self._replan(then_finish=True)
 
     def _adopt(self, draft: Draft) -> None:
         self.draft = draft
@@ -105,11 +104,18 @@ class PlanStep(Vertical):
         self._replan()
 
     @work(exclusive=True, group="plan")
-    async def _replan(self) -> None:
+    async def _replan(self, then_finish: bool = False) -> None:
         subject, profile = self._subject, self.draft.profile
-        if subject and not (self.plan and self.plan.case.profile is profile):
+        if subject is None:
+            return
+        try:
             self.plan = await in_background(lambda: subject.plan(profile))
-            self._show_plan()
+        except KtctlError as error:
+            self.plan = None
+            self.query_one("#verdict", Static).update(findings_view(error.findings))
+        self._show_plan()
+        if then_finish:
+            await self.app.run_action("forward")
 
     def _show_plan(self) -> None:
         if self.plan is None:
@@ -128,6 +134,8 @@ class PlanStep(Vertical):
         field = next((field for field in self.query(Field) if field.has_focus_within), None)
         if field is None:
             return
+        for each in self.query(Field):
+            each.set_class(each is field, "current")
         panel = self.query_one("#why", Static)
         panel.border_title = field.key
         if field in self._mistakes:

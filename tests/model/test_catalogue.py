@@ -1,0 +1,45 @@
+import pytest
+from huggingface_hub import constants
+
+from ktctl.findings import KtctlError
+from ktctl.model import Attention, Format
+from ktctl.model.catalogue import describe_or_recall, entries, find
+
+
+@pytest.mark.parametrize(
+    ("model", "billions", "active_billions", "stored"),
+    [
+        ("Qwen/Qwen3-30B-A3B", 30.5, 3.3, Format.BF16),
+        ("Qwen/Qwen3-Coder-480B-A35B-Instruct-FP8", 480, 35, Format.FP8_BLOCK),
+        ("Qwen/Qwen3.5-397B-A17B", 397, 17, Format.BF16),
+        ("deepseek-ai/DeepSeek-V3.2", 671, 37, Format.FP8_BLOCK),
+        ("deepseek-ai/DeepSeek-V4-Flash", 284, 13, Format.MXFP4),
+        ("meta-llama/Llama-4-Scout-17B-16E-Instruct", 109, 17, Format.BF16),
+        ("moonshotai/Kimi-K2.5", 1026, 32, Format.COMPRESSED_INT4),
+        ("zai-org/GLM-5-FP8", 744, 40, Format.FP8_BLOCK),
+    ],
+)
+def test_rows_give_the_published_sizes(model, billions, active_billions, stored):
+    facts = find(model).facts
+    assert facts.parameters.total == pytest.approx(billions * 1e9, rel=0.02)
+    assert facts.active_parameters == pytest.approx(active_billions * 1e9, rel=0.1)
+    assert facts.expert_precision.format is stored
+
+
+def test_every_row_parses_and_has_all_of_itself_to_download():
+    assert all(entry.facts.download_bytes == entry.facts.checkpoint_bytes > 0 for entry in entries())
+
+
+def test_a_pattern_repeats_over_the_layers():
+    layers = find("OPENAI/gpt-oss-120b").facts.layers
+    assert [layer.attention for layer in layers] == 18 * [Attention.SLIDING, Attention.FULL]
+
+
+def test_the_catalogue_stands_in_for_the_hub_only_where_it_knows_the_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    facts, (note,) = describe_or_recall("Qwen/Qwen3-30B-A3B")
+    assert (facts.num_experts, note.id, note.severity) == (128, "model-from-catalogue", "note")
+    for model, revision in (("Qwen/Qwen3-30B-A3B", "v2"), ("Qwen/unheard-of", "main")):
+        with pytest.raises(KtctlError, match=r"(?i)offline"):
+            describe_or_recall(model, revision)
