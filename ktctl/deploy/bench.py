@@ -1,0 +1,187 @@
+"""Measuring a server's speed through its API, the same way on every backend."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ktctl.deploy.client import Client
+from ktctl.deploy.planning import plan_profile
+from ktctl.deploy.reply import Reply
+from ktctl.deploy.server import Server
+from ktctl.deploy.verify.prompts import filler
+from ktctl.findings import BadInputError, Finding, Kind, KtctlError, Rule, Severity
+from ktctl.planner.speed import Timing
+from ktctl.progress import Progress
+
+BEYOND_CONTEXT = Rule(
+    "bench-beyond-context",
+    Kind.CONTEXT_LIMIT,
+    "A benchmark's prompt and reply do not fit the server's context.",
+    "Lower --prompt-tokens or --reply-tokens, or raise `context` in the profile.",
+)
+UNMEASURABLE = Rule(
+    "bench-unmeasurable",
+    Kind.DEPLOYMENT,
+    "The server's reply had too few tokens to time, or did not count them.",
+    "Run `ktctl verify NAME`. The backend must honour ignore_eos and report usage in a stream.",
+)
+SLOWER_THAN_PLANNED = Rule(
+    "slower-than-planned",
+    Kind.PERFORMANCE,
+    "The server is slower than the low end of its plan's prediction.",
+    "Check that nothing else is using its cores or memory (`ktctl doctor`), then try `ktctl tune PROFILE`.",
+    Severity.WARNING,
+)
+
+DEFAULT_PROMPT_TOKENS = (128, 512, 2048)
+_CALIBRATION_CHARACTERS = 800
+# Text is sized by an estimate, so a prompt may come out this much longer than was asked.
+_OVERSHOOT = 1.05
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Prefill is the prompt over the time to the first token; decode is the tokens after that one."""
+
+    prompt_tokens: int
+    first_token_s: float
+    prefill_tok_s: float
+    decode_tok_s: float
+
+    def __str__(self) -> str:
+        return f"prefill {self.prefill_tok_s:.0f} tok/s, decode {self.decode_tok_s:.1f} tok/s"
+
+    @classmethod
+    def median_of(cls, runs: Sequence["Rates"]) -> "Rates":
+        return cls(
+            round(median(run.prompt_tokens for run in runs)),
+            median(run.first_token_s for run in runs),
+            median(run.prefill_tok_s for run in runs),
+            median(run.decode_tok_s for run in runs),
+        )
+
+
+class Meter:
+    """Making one sends a first request, which warms the server up and sizes its tokens."""
+
+    def __init__(self, client: Client, context: int, uncached_fields: Mapping[str, Any]) -> None:
+        self._client = client
+        self._uncached_fields = uncached_fields
+        # Even a tokenizer of single bytes leaves room for the reply.
+        text = filler(min(_CALIBRATION_CHARACTERS, context // 2))
+        self._characters_per_token = len(text) / self._ask(text, 4).prompt_tokens
+
+    @classmethod
+    def of(cls, server: Server) -> "Meter":
+        return cls(server.client(), server.run.settings["context"], server.run.endpoint.uncached_fields)
+
+    def measure(self, prompt_tokens: int, reply_tokens: int) -> Rates:
+        size = round(prompt_tokens * self._characters_per_token)
+        # A new first word defeats any backend's prefix cache, without emptying it for other clients.
+        text = f"{secrets.token_hex(3)} {filler(2 * size)}"[:size]
+        reply = self._ask(text, reply_tokens)
+        self._characters_per_token = len(text) / reply.prompt_tokens
+        if reply.decode_tok_s is None:
+            raise KtctlError(UNMEASURABLE.finding(f"The reply had {reply.completion_tokens} tokens."))
+        prefill = (reply.prompt_tokens - reply.cached_tokens) / reply.first_token_seconds
+        return Rates(reply.prompt_tokens, reply.first_token_seconds, prefill, reply.decode_tok_s)
+
+    def _ask(self, text: str, reply_tokens: int) -> Reply:
+        reply = self._client.complete(
+            text, max_tokens=reply_tokens, temperature=0, ignore_eos=True, **self._uncached_fields
+        )
+        if not reply.prompt_tokens:
+            raise KtctlError(UNMEASURABLE.finding("The server did not say how many tokens the prompt had."))
+        return reply
+
+
+@dataclass(frozen=True)
+class Row:
+    measured: Rates  # the median of `runs`
+    predicted: Rates
+    runs: list[Rates]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    backend: str
+    reply_tokens: int
+    rows: list[Row]
+    findings: list[Finding]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": True, **asdict(self), "findings": [finding.to_json() for finding in self.findings]}
+
+
+def longest_prompt(context: int, reply_tokens: int) -> int:
+    return int((context - reply_tokens) / _OVERSHOOT)
+
+
+def bench(
+    server: Server, progress: Progress, prompt_tokens: Sequence[int], reply_tokens: int, runs: int
+) -> Benchmark:
+    """With no `prompt_tokens`, takes the usual lengths as far as the context allows."""
+    lengths = _lengths(prompt_tokens, server.run.settings["context"], reply_tokens)
+    measured: dict[int, list[Rates]] = {length: [] for length in lengths}
+    with progress.stage("Measure", total=runs * len(lengths), unit="steps") as stage:
+        meter = Meter.of(server)
+        # In rounds, so that a busy moment spoils one run of each length and not every run of one.
+        for length in lengths * runs:
+            stage.detail(f"a prompt of {length} tokens")
+            measured[length].append(meter.measure(length, reply_tokens))
+            stage.advance()
+        stage.detail(f"{runs * len(lengths)} requests")
+    timing = _timing(server)
+    rows = []
+    for rates in measured.values():
+        middle = Rates.median_of(rates)
+        rows.append(Row(middle, _predict(server, timing, middle.prompt_tokens, reply_tokens), rates))
+    findings = _shortfalls(rows, server.run.predicted)
+    return Benchmark(server.name, server.run.settings["backend"], reply_tokens, rows, findings)
+
+
+def _lengths(asked: Sequence[int], context: int, reply_tokens: int) -> list[int]:
+    longest = longest_prompt(context, reply_tokens)
+    if max(asked, default=1) > longest:
+        message = (
+            f"A context of {context} holds a reply of {reply_tokens} tokens "
+            f"after a prompt of {max(longest, 0)} at most."
+        )
+        raise BadInputError(BEYOND_CONTEXT.finding(message))
+    return sorted(set(asked) or {min(length, longest) for length in DEFAULT_PROMPT_TOKENS})
+
+
+def _timing(server: Server) -> Timing | None:
+    """The speed model, if the profile still plans to what is running."""
+    with suppress(KtctlError):
+        if server.run.profile:
+            planned = plan_profile(Path(server.run.profile))
+            return planned.plan.timing if planned.running and not planned.changes else None
+    return None
+
+
+def _predict(server: Server, timing: Timing | None, prompt_tokens: int, reply_tokens: int) -> Rates:
+    """Without a speed model, every length gets the two rates that were recorded at the launch."""
+    if timing:
+        first_token_s = timing.prefill_seconds(prompt_tokens)
+        decode_tok_s = 1 / timing.decode_seconds(prompt_tokens + reply_tokens // 2)
+    else:
+        first_token_s = prompt_tokens / server.run.predicted["prefill_tok_s"]
+        decode_tok_s = server.run.predicted["decode_tok_s"]
+    return Rates(prompt_tokens, first_token_s, prompt_tokens / first_token_s, decode_tok_s)
+
+
+def _shortfalls(rows: Sequence[Row], speed: Mapping[str, Any]) -> list[Finding]:
+    findings = []
+    for phase in ("prefill", "decode"):
+        key = f"{phase}_tok_s"
+        share = max(getattr(row.measured, key) / getattr(row.predicted, key) for row in rows)
+        if share < speed[f"{phase}_range"][0] / speed[key]:
+            message = f"At best, {phase} ran at {share:.0%} of the predicted speed."
+            findings.append(SLOWER_THAN_PLANNED.finding(message))
+    return findings

@@ -1,0 +1,156 @@
+"""Measuring the neighbours of a profile's plan, and keeping what wins in its lock file."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from ktctl.deploy import lifecycle
+from ktctl.deploy.climb import Climb, Trial, placement_changes
+from ktctl.deploy.planning import plan_for
+from ktctl.deploy.server import read_api_key
+from ktctl.deploy.settings import Change
+from ktctl.deploy.state import Deployment
+from ktctl.deploy.stopping import clear
+from ktctl.deploy.trials import Launches
+from ktctl.findings import Finding, Kind, KtctlError, Rule, Severity
+from ktctl.planner import Plan
+from ktctl.profile import Profile
+from ktctl.progress import Progress
+from ktctl.units import format_duration
+
+DECLINED = Rule(
+    "tune-declined",
+    Kind.DEPLOYMENT,
+    "Tuning has to stop the running server, and that was declined.",
+    "Run it again when the server can be spared; --yes skips the question.",
+)
+PIN_IS_SLOWER = Rule(
+    "pinned-value-slower",
+    Kind.PERFORMANCE,
+    "A placement that the profile's pins rule out measured faster.",
+    "Change the profile as shown, or remove the pin and tune again.",
+    Severity.NOTE,
+)
+OUT_OF_TIME = Rule(
+    "tune-out-of-time",
+    Kind.PERFORMANCE,
+    "Tuning ran out of time with placements left to try.",
+    "Run it again with more --minutes; it starts from what was kept.",
+    Severity.NOTE,
+)
+
+_VERDICTS = {
+    "kept": "kept",
+    "proposed": "proposed, as the profile pins it",
+    "slower": "slower",
+    "noise": "within the noise",
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    climb: Climb
+    trials: list[Trial]
+    reply_tokens: int
+    findings: list[Finding]
+
+    @property
+    def changes(self) -> list[Change]:
+        return placement_changes(self.climb.start.plan, self.climb.kept.plan)
+
+    def measurements(self) -> dict[str, Any]:
+        """What the lock file keeps."""
+        return {
+            "changes": [asdict(change) for change in self.changes],
+            "reply_tokens": self.reply_tokens,
+            "before": asdict(self.climb.start.rates),
+            "after": asdict(self.climb.kept.rates),
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ok": True,
+            "placement": self.climb.kept.plan.placement.settings(),
+            **self.measurements(),
+            "trials": [
+                asdict(trial) | {"cause": trial.cause and trial.cause.to_json()} for trial in self.trials
+            ],
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+
+def tune(profile: Profile, seconds: float, progress: Progress) -> Tuning:
+    """`seconds` start once the weights are ready. A running server is stopped, then started again."""
+    read_api_key(profile.server.api_key_env)
+    deployment = Deployment(profile.name)
+    with deployment.exclusively(progress):
+        with progress.stage("Plan"):
+            planned = plan_for(profile, to_run=True)
+            if not planned.plan.ok:
+                raise KtctlError(*planned.plan.findings)
+        question = f"Stop {profile.name} for about {format_duration(seconds)} to tune it?"
+        if planned.running and not progress.confirm(question):
+            raise KtctlError(DECLINED.finding(f"{profile.name} was left running, and was not tuned."))
+        tuner = _Tuner(profile, lifecycle.prepare(planned.plan, progress), progress)
+        try:
+            clear(deployment, progress)
+            return tuner.run(seconds)
+        finally:
+            if planned.running:
+                progress.note(f"Starting {profile.name} again.")
+                lifecycle.start(tuner.best, progress, detached=True)
+
+
+class _Tuner:
+    def __init__(self, profile: Profile, plan: Plan, progress: Progress) -> None:
+        self.best = plan
+        self._profile = profile
+        self._progress = progress
+
+    def run(self, seconds: float) -> Tuning:
+        deadline = time.monotonic() + seconds
+        launches = Launches(self.best, seconds)
+        with self._progress.stage("Measure the plan") as launches.stage:
+            climb = Climb(self.best, launches)
+            launches.stage.detail(str(climb.start.rates))
+        tuning = Tuning(climb, [], launches.reply_tokens, [])
+        while plan := climb.next_candidate(deadline):
+            changes = ", ".join(map(str, placement_changes(climb.rival_of(plan).plan, plan)))
+            with self._progress.stage(f"Try {changes}") as launches.stage:
+                tuning.trials.append(trial := climb.measure(plan))
+                launches.stage.detail(_describe(trial))
+            if trial.verdict == "kept":
+                self._keep(tuning)
+        tuning.findings.extend(_advice(climb))
+        return tuning
+
+    def _keep(self, tuning: Tuning) -> None:
+        """At once, so that an interrupted run loses no gain."""
+        self.best = tuning.climb.kept.plan
+        record = {"at": datetime.now(UTC).isoformat(timespec="seconds"), **tuning.measurements()}
+        if problems := lifecycle.record_lock(self.best, self._profile, record):
+            found = {f"placement.{change.key}": change.after for change in tuning.changes}
+            raise KtctlError(*(replace(each, severity=Severity.ERROR, changes=found) for each in problems))
+
+
+def _describe(trial: Trial) -> str:
+    if trial.cause:
+        return f"failed. {trial.cause.message}"
+    return f"{trial.gain:+.0%}, {_VERDICTS[trial.verdict]}"
+
+
+def _advice(climb: Climb) -> list[Finding]:
+    findings = []
+    if climb.proposed:
+        changes = placement_changes(climb.kept.plan, climb.proposed.plan)
+        findings.append(
+            PIN_IS_SLOWER.finding(
+                evidence=[f"as pinned: {climb.kept.rates}", f"proposed:  {climb.proposed.rates}"],
+                changes={f"placement.{change.key}": change.after for change in changes},
+            )
+        )
+    if left := len(climb.candidates()):
+        needed = format_duration(climb.kept.seconds_to_beat)
+        findings.append(OUT_OF_TIME.finding(f"Time ran out with {left} left to try, at up to {needed} each."))
+    return findings
