@@ -10,25 +10,25 @@ from ktctl.backends.interface import Api, Backend, Case, Launch
 from ktctl.backends.inventory import ExistingWeights, Runtime
 from ktctl.backends.ktransformers import checks, command, conversion, memory, methods, pools, runtime
 from ktctl.backends.ktransformers.families import family_of
-from ktctl.backends.ktransformers.folders import ConvertedFolder, inspect_folder
+from ktctl.backends.ktransformers.folders import inspect_folder
 from ktctl.backends.ktransformers.gpus import gpus_in_use, split_problem
 from ktctl.backends.ktransformers.methods import Experts, experts_of
 from ktctl.backends.ledger import DiskItem, Item, Ledger
 from ktctl.backends.llamacpp.files import ExistingGguf, inspect_gguf
 from ktctl.backends.placement import Choices, Method, Placement
-from ktctl.engine.config import Pool
+from ktctl.engine.config import API_KEY_VARIABLE, Pool
 from ktctl.findings import Finding, KtctlError, has_errors
 from ktctl.model import ModelFacts
 from ktctl.profile import Profile
 from ktctl.progress import Progress
 
 _CHUNK_SIZES = (4096, 8192, 16384, 2048, 1024)
-_GPU_PREFILL_THRESHOLD = 1024
+_GPU_PREFILL_THRESHOLDS = (0, 512, 1024, 2048, 4096)
 
 
 class KTransformers(Backend):
     name = "ktransformers"
-    api = Api(flush_path="/flush_cache", key_variable=command.KEY_VARIABLE)
+    api = Api(flush_path="/flush_cache", key_variable=API_KEY_VARIABLE)
     planned_flags = command.PLANNED_FLAGS
     dropped_variables = command.DROPPED_VARIABLES
     abbreviates_flags = True
@@ -60,7 +60,7 @@ class KTransformers(Backend):
             chunk_sizes=_CHUNK_SIZES,
             kv_caches=[family_of(case.model).kv_cache or "bf16"],
             tensor_parallel=[count for count in gpus if not split_problem(case.model, count)],
-            gpu_prefill_thresholds=(_GPU_PREFILL_THRESHOLD, 0) if experts.streams else (0,),
+            gpu_prefill_thresholds=_GPU_PREFILL_THRESHOLDS if experts.streams else (0,),
             gpu_fill="gpu_experts",
         )
         return [choices]
@@ -122,8 +122,9 @@ class KTransformers(Backend):
         return runtime.find_environment(profile)
 
     def inspect_weights(self, path: Path, model: ModelFacts) -> ExistingWeights | None:
-        converted: ConvertedFolder | None = inspect_folder(path, model) if path.is_dir() else None
-        return converted or inspect_gguf(path, model)
+        if model.source.folder and path.resolve() == model.source.folder.resolve():
+            return ExistingWeights(None)  # as KTransformers' own recipes say for the native methods
+        return inspect_folder(path, model) or inspect_gguf(path, model)
 
     def install_runtime(self, case: Case, placement: Placement, progress: Progress) -> Runtime:
         if case.runtime.installed:

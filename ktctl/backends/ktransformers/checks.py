@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ktctl.backends.arguments import unknown_flags, value_of
 from ktctl.backends.interface import Case
+from ktctl.backends.inventory import ExistingWeights
 from ktctl.backends.ktransformers import families, methods, rules
 from ktctl.backends.ktransformers.folders import ConvertedFolder
 from ktctl.backends.ktransformers.gpus import check_gpus
@@ -11,6 +12,7 @@ from ktctl.backends.ktransformers.memory import KV_ELEMENT_BYTES
 from ktctl.backends.ktransformers.methods import Experts, Kernel
 from ktctl.backends.ktransformers.pools import check_pools
 from ktctl.backends.ktransformers.runtime import CHECKED_VERSION, FIRST_WITH_WHEELS, Environment
+from ktctl.backends.llamacpp.files import ExistingGguf
 from ktctl.backends.placement import Placement
 from ktctl.backends.remote_code import check_remote_code
 from ktctl.findings import Finding
@@ -89,7 +91,7 @@ def _check_weights(
     if families.family_of(case.model).native_only and kernel is not native:
         message = f"This architecture runs only at its checkpoint's own precision, not as {kernel.name}."
         yield rules.FAMILY_LIMIT.finding(message, changes=_AUTO_METHOD)
-    elif existing and not (kernel.quantizer if isinstance(existing, ConvertedFolder) else experts.gguf):
+    elif existing and not _reads(experts, existing):
         message = f"{kernel.name} does not read what is at weights.path."
         yield rules.WEIGHTS_MISMATCH.finding(message, changes=_AUTO_METHOD)
     elif experts.gguf:
@@ -108,6 +110,14 @@ def _check_weights(
         if environment.release and environment.release.release == (0, 5, 0):
             message = f"kt-kernel {environment.version} crashes when it converts weights to {kernel.name}."
             yield rules.CONVERSION_CRASH.finding(message, changes=_AUTO_RUNTIME)
+
+
+def _reads(experts: Experts, existing: ExistingWeights) -> bool:
+    converted, gguf = isinstance(existing, ConvertedFolder), isinstance(existing, ExistingGguf)
+    return bool(existing.findings) or (converted, gguf) == (
+        bool(experts.kernel.quantizer),
+        bool(experts.gguf),
+    )
 
 
 def _describe(case: Case) -> str:

@@ -13,9 +13,9 @@ from ktctl.backends.ktransformers.methods import NVFP4, Experts
 from ktctl.backends.ktransformers.pools import pool_nodes
 from ktctl.backends.placement import Placement
 from ktctl.backends.storage import checkpoint_folder, visible_gpus
+from ktctl.engine.config import API_KEY_VARIABLE
 from ktctl.model import ModelFacts
 
-KEY_VARIABLE = "KTCTL_API_KEY"
 PLANNED_FLAGS = {
     **dict.fromkeys(("--model-path", "--model"), "model"),
     "--revision": "revision",
@@ -58,7 +58,7 @@ DROPPED_VARIABLES = (
 _MODULE = "sglang.launch_server"
 # SGLang takes its key only as an argument. This adds it inside the process, where `ps` does not see it.
 _WITH_KEY = (
-    f"import os, runpy, sys; sys.argv.append('--api-key=' + os.environ.pop('{KEY_VARIABLE}')); "
+    f"import os, runpy, sys; sys.argv.append('--api-key=' + os.environ.pop('{API_KEY_VARIABLE}')); "
     f"runpy.run_module('{_MODULE}', run_name='__main__', alter_sys=True)"
 )
 _WATCHDOG_SECONDS = 3000  # a chunk of prefill on the CPU can take minutes

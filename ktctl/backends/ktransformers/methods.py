@@ -26,6 +26,7 @@ class Kernel:
     loader: str | None = None  # SGLang's function that streams its experts to the GPU
     needs_avx512: bool = False
     row_scales: bool = False
+    amx: bool = False  # prefill uses AMX tiles where the CPU has them
     arithmetic: Literal["int8", "float"] = "float"
     error: float = 0
     quantizer: str | None = None  # the extension's class that makes its converted weights
@@ -39,6 +40,7 @@ def _converted(bits: int, step: int, error: float) -> Kernel:
         "0.4",
         needs_avx512=True,
         row_scales=True,
+        amx=True,
         arithmetic="int8",
         error=error,
         quantizer=f"AMXInt{bits}_MOE",
@@ -56,7 +58,7 @@ LLAMAFILE = Kernel("LLAMAFILE", 0.6, 256, "0.4", arithmetic="int8")
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        Kernel("BF16", 2, 32, "0.5.1", Format.BF16, "bf16"),
+        Kernel("BF16", 2, 32, "0.5.1", Format.BF16, "bf16", amx=True),
         Kernel("FP8", 1 + 4 / 128**2, 128, "0.5.0", Format.FP8_BLOCK, "fp8"),
         Kernel("FP8_PERCHANNEL", 1, 32, "0.5.1", Format.FP8_CHANNEL, "fp8_channel", True, row_scales=True),
         *(RAWINT4, GPTQ_INT4, MXFP4, MXFP8, NVFP4, AMXINT8, AMXINT4, LLAMAFILE),
@@ -144,4 +146,6 @@ def _method(model: ModelFacts, name: str, expert_bytes: float, error: float, ker
     """The GPUs load from the checkpoint itself, at its own precision, whatever the CPU holds."""
     note = "AMXINT4 has about ten times AMXINT8's layer error." if kernel is AMXINT4 else ""
     gpu_bytes, dense_bytes = model.expert_precision.bits / 8, model.dense_precision.bits / 8
-    return Method(name, expert_bytes, gpu_bytes, dense_bytes, error, kernel.arithmetic, note)
+    return Method(
+        name, expert_bytes, gpu_bytes, dense_bytes, error, kernel.arithmetic, note=note, amx=kernel.amx
+    )

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 SOURCE_FILE = "srt/layers/moe/kt_ep_wrapper.py"
 _LOADER_PREFIX = "_prepare_weight_"
 
+Position = tuple[int, int]  # line and column
+
 
 def racing_loaders(source: str) -> dict[str, bool]:
     """Whether each loader races, by its suffix (`fp8`, `bf16`). Those that cannot be judged are left out."""
@@ -30,17 +32,21 @@ def _races(loader: ast.FunctionDef) -> bool:
     if any(_waits(block) for block in writer_only):
         return True
     wait = min(_waits(loader))
-    later = sorted((line, name) for line, name in _calls(loader) if line > wait)
+    later = sorted(call for call in _calls(loader) if call[0] > wait)
     steps = (name for _, name in later if name.endswith("barrier") or "submit_write" in name)
     return not next(steps, "").endswith("barrier")
 
 
-def _waits(node: ast.AST) -> list[int]:
-    """The lines that wait for a copy out of a slot."""
+def _waits(node: ast.AST) -> list[Position]:
+    """The places that wait for a copy out of a slot."""
     return [
-        line for line, name in _calls(node) if name.startswith("events[") and name.endswith("synchronize")
+        place for place, name in _calls(node) if name.startswith("events[") and name.endswith("synchronize")
     ]
 
 
-def _calls(node: ast.AST) -> Iterator[tuple[int, str]]:
-    return ((call.lineno, ast.unparse(call.func)) for call in ast.walk(node) if isinstance(call, ast.Call))
+def _calls(node: ast.AST) -> Iterator[tuple[Position, str]]:
+    return (
+        ((call.lineno, call.col_offset), ast.unparse(call.func))
+        for call in ast.walk(node)
+        if isinstance(call, ast.Call)
+    )

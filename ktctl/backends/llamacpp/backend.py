@@ -1,6 +1,7 @@
 """llama.cpp behind the backend interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -52,7 +53,17 @@ class LlamaCpp(Backend):
         on_cpu = Choices(False, pools, (512, 256), caches)
         if not case.share.gpus or binary_of(case).sees_gpus is False:
             return [on_cpu]
-        return [Choices(True, pools, (2048, 4096, 1024, 512), caches, gpu_fill="gpu_expert_layers"), on_cpu]
+        can_keep_prefill = binary_of(case).has("--no-op-offload")
+        on_gpu = replace(
+            on_cpu,
+            on_gpu=True,
+            chunk_sizes=(2048, 4096, 1024, 512),
+            gpu_prefill_thresholds=(0, command.OFFLOAD_BATCH)
+            if can_keep_prefill
+            else (command.OFFLOAD_BATCH,),
+            gpu_fill="gpu_expert_layers",
+        )
+        return [on_gpu, on_cpu]
 
     def threads(self, case: Case, threadpools: int, on_gpu: bool) -> int:
         """Every thread waits for the slowest, so efficiency cores are left out."""
@@ -74,7 +85,6 @@ class LlamaCpp(Backend):
         return {
             "threadpools": "llama.cpp has one pool of threads; this is how many NUMA nodes it spans.",
             "tensor_parallel": "llama.cpp gives each GPU whole layers.",
-            "gpu_prefill_threshold": "llama.cpp decides by itself when a GPU takes over prefill.",
         }
 
     def launch(self, case: Case, placement: Placement) -> Launch:
@@ -86,6 +96,8 @@ class LlamaCpp(Backend):
         cpus = [cpu for pool in self.pools(case, placement) for cpu in pool.cpus]
         gpus = memory.vram_items(case, placement)
         env = storage.visible_gpus(case, gpus) if case.machine.gpus else {}
+        if placement.gpu_prefill_threshold not in (0, command.OFFLOAD_BATCH):
+            env["GGML_OP_OFFLOAD_MIN_BATCH"] = str(placement.gpu_prefill_threshold)
         return Launch(command.command_line(case, placement, model_file, cpus), env, stored)
 
     def find_runtime(self, profile: Profile) -> Runtime:

@@ -9,6 +9,7 @@ from ktctl.backends.llamacpp.options import Options, options_for
 from ktctl.backends.placement import Placement
 
 KEY_VARIABLE = "LLAMA_API_KEY"
+OFFLOAD_BATCH = 32  # from this many tokens up, by default, a GPU takes over the experts that are in RAM
 PLANNED_FLAGS = {
     flag: key
     for key, flags in {
@@ -20,6 +21,7 @@ PLANNED_FLAGS = {
         "placement.kv_cache": "-ctk --cache-type-k -ctv --cache-type-v",
         "placement.gpu_expert_layers": "-ngl --gpu-layers --n-gpu-layers -cmoe --cpu-moe -ncmoe --n-cpu-moe "
         "-ot --override-tensor -fit --fit",
+        "placement.gpu_prefill_threshold": "--op-offload --no-op-offload",
         "resources.gpus": "-ts --tensor-split -dev --device -mg --main-gpu",
         "resources.numa_nodes": "--numa -C --cpu-mask -Cr --cpu-range",
         "server.host": "--host",
@@ -66,6 +68,8 @@ def _gpu_arguments(case: Case, placement: Placement, options: Options) -> list[s
     if not (placement.on_gpu and case.share.gpus):
         return ["--gpu-layers", "0", *(("--device", "none") if options.binary.has("--device") else ())]
     arguments = ["--gpu-layers", _ALL_LAYERS]
+    if not placement.gpu_prefill_threshold:
+        arguments.append("--no-op-offload")
     shares = [len(layers) for layers in memory.spread(case, placement).layers]
     if len(shares) > 1:
         shares[-1] += 1  # the output layer counts as one

@@ -37,6 +37,7 @@ _CUDA_HOST_RAM = 768 * MIB
 _SERVER_RAM = 64 * MIB
 _VOCABULARY_ENTRY = 400
 _FLOAT = 4
+_LARGEST_TENSOR_SHARE = 0.42  # of a layer's experts: the down projection often has more bits
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,7 @@ def ram_items(case: Case, placement: Placement) -> list[Item]:
     on_gpu = gpu_expert_layers(case, placement)
     experts = sum(contents.expert_bytes) - sum(contents.expert_bytes[layer] for layer in on_gpu)
     repacked = options.repacks and not REPACKED_TYPES.isdisjoint(contents.expert_types)
-    items = [
-        Item("experts, repacked as they are read" if repacked and not options.maps else "experts", experts)
-    ]
+    items = [Item("experts, as a repacked copy" if repacked and not options.maps else "experts", experts)]
     if repacked and options.maps:
         items.append(Item("repacked copy of the experts", experts))
     if placement.on_gpu:
@@ -118,11 +117,17 @@ class _Shape:
     chunk_size: int
     kv_cache: str
     on_gpu: bool
+    offloads: bool  # the first GPU borrows one expert tensor at a time for prefill
 
     @classmethod
     def of(cls, placement: Placement) -> "_Shape":
         return cls(
-            placement.method, placement.context, placement.chunk_size, placement.kv_cache, placement.on_gpu
+            placement.method,
+            placement.context,
+            placement.chunk_size,
+            placement.kv_cache,
+            placement.on_gpu,
+            placement.gpu_prefill_threshold > 0,
         )
 
 
@@ -175,8 +180,8 @@ def _spread(case: Case, shape: _Shape) -> Spread:
     items = []
     for gpu, own in enumerate(layers):
         is_last = gpu == len(layers) - 1
-        # The first GPU borrows one expert tensor at a time for prefill; the last one holds the logits.
-        compute = sizes.activations + (max(contents.expert_bytes) * 9 // 20 if gpu == 0 else 0)
+        borrowed = max(contents.expert_bytes) * _LARGEST_TENSOR_SHARE if gpu == 0 and shape.offloads else 0
+        compute = sizes.activations + int(borrowed)
         logits = shape.chunk_size * (case.model.vocab_size + case.model.hidden_size) * _FLOAT
         head = (contents.head_bytes or contents.embedding_bytes) if is_last else 0
         items.append(
