@@ -1,0 +1,148 @@
+"""A plan as a container sees it: ktctl runs inside, on a profile that pins what the plan's sizes rest on."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from ktctl.backends import get_backend
+from ktctl.backends.ledger import total
+from ktctl.backends.share import nominal_ram
+from ktctl.deploy.export import rules
+from ktctl.deploy.export.quoting import dns_label
+from ktctl.deploy.export.rendering import refuse_secret_arguments, split_secrets
+from ktctl.engine.config import API_KEY_VARIABLE
+from ktctl.findings import Finding
+from ktctl.machine import Gpu
+from ktctl.planner.plan import Plan
+from ktctl.profile.schema import apply_changes
+from ktctl.units import GIB, MIB
+
+PROFILE_PATH = "/etc/ktctl/profile.yaml"
+STORE_PATH = "/weights/store"
+
+_KTCTL_RAM = 512 * MIB  # `up` and its supervisor, beside the backend
+_RAM_MARGIN = 1.05  # a limit kills, where a plan only predicts
+_RUNTIME_DISK = 30 * GIB  # the largest runtime with its installer's cache
+_GPU_SPARE_CORES = 2  # for the threads that drive the GPUs
+
+
+@dataclass(frozen=True)
+class Container:
+    plan: Plan
+    # A cluster hands out CPUs and nodes of its own choice, so there the inner plan fits its threads to them.
+    keeps_topology: bool
+
+    def __post_init__(self) -> None:
+        refuse_secret_arguments(self.plan.case.profile)
+
+    @property
+    def label(self) -> str:
+        return dns_label(self.plan.case.profile.name)
+
+    @property
+    def port(self) -> int:
+        return self.plan.case.profile.server.port
+
+    @property
+    def health_path(self) -> str:
+        return get_backend(self.plan.backend).api.health_path
+
+    @property
+    def command(self) -> list[str]:
+        return ["ktctl", "up", "--yes", PROFILE_PATH]
+
+    @property
+    def key_variable(self) -> str:
+        """It listens on every address of its own network, which needs a key."""
+        return self.plan.case.profile.server.api_key_env or API_KEY_VARIABLE
+
+    @property
+    def secrets(self) -> list[str]:
+        """The variables that must be supplied."""
+        return list(dict.fromkeys([self.key_variable, *split_secrets(self.plan.case.profile.env)[1]]))
+
+    @property
+    def optional_secrets(self) -> list[str]:
+        return ["HF_TOKEN"] if self.plan.case.model.source.repo and "HF_TOKEN" not in self.secrets else []
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [gpu for gpu in self.plan.case.machine.gpus if gpu.index in self.plan.ledger.vram]
+
+    @property
+    def cpus(self) -> int:
+        """Whole cores, in logical CPUs. No node offers all, so one is left unless threads are pinned."""
+        case = self.plan.case
+        cores, workers = case.share.cores, {cpu for pool in self.plan.pools for cpu in pool.cpus}
+        wanted = sum(not workers.isdisjoint(core.cpus) for core in cores) + _GPU_SPARE_CORES * bool(self.gpus)
+        on_node = sum(len(node.cores) for node in case.machine.nodes)
+        offered = on_node - 1 if on_node > 2 and case.profile.placement.threads is None else on_node
+        return sum(len(core.cpus) for core in cores[: min(wanted, offered)])
+
+    @property
+    def memory_mib(self) -> int:
+        ledger = self.plan.ledger
+        peak = max(ledger.ram_bytes, total(ledger.conversion_ram))
+        return math.ceil(nominal_ram(int(peak * _RAM_MARGIN) + _KTCTL_RAM) / MIB)
+
+    @property
+    def shared_memory_gib(self) -> int:
+        """A limit, not a reservation. SGLang's processes pass tensors through it."""
+        return 16 if self.plan.backend == "ktransformers" else 1
+
+    @property
+    def disk_gib(self) -> int:
+        runtime = 0 if self.plan.backend == "bundled" and not self.gpus else _RUNTIME_DISK
+        return math.ceil((self.plan.ledger.disk_bytes * 1.1 + runtime) / GIB) + 1
+
+    @property
+    def local_folders(self) -> list[Path]:
+        """The user's own files, mounted read-only at the paths that the profile has for them."""
+        profile = self.plan.case.profile
+        return sorted({_enclosing(path) for path in (profile.model_path, profile.weights.path) if path})
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        runtime = self.plan.case.profile.runtime
+        return [rules.RUNTIME_LEFT_OUT.finding()] if runtime.path and not runtime.image else []
+
+    @property
+    def profile_text(self) -> str:
+        stated = self.plan.case.profile.model_dump(mode="json", exclude_defaults=True)
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+        yaml.default_flow_style, yaml.allow_unicode, yaml.width = False, False, 1 << 30
+        yaml.dump(apply_changes(stated, self._changes()), text)
+        return text.getvalue().rstrip("\n")
+
+    def _changes(self) -> Mapping[str, Any]:
+        plan, profile = self.plan, self.plan.case.profile
+        free = () if self.keeps_topology else ("threads", "threadpools")
+        # A key that the backend has no use for is 0, and pinning it would be refused.
+        pins = {key: value for key, value in plan.placement.settings().items() if value and key not in free}
+        return {
+            **{f"placement.{key}": value for key, value in pins.items()},
+            "name": profile.name,
+            "revision": plan.case.model.source.commit,
+            "backend": plan.backend,
+            "context": plan.placement.context,
+            "resources.gpus": None,  # it sees only its own, numbered from 0
+            **({} if self.keeps_topology else {"resources.numa_nodes": None}),
+            "weights.store": STORE_PATH,
+            **({} if profile.runtime.image else {"runtime.path": None}),
+            "server.host": "0.0.0.0",
+            "server.api_key_env": self.key_variable,
+            "env": split_secrets(profile.env)[0] or None,
+        }
+
+
+def _enclosing(path: Path) -> Path:
+    """A GGUF file needs the splits beside it, and a snapshot in a hub cache the blobs that it links to."""
+    for folder in path.parents:
+        if folder.name == "snapshots" and folder.with_name("blobs").is_dir():
+            return folder.parent
+    return path.parent if path.is_file() else path

@@ -1,0 +1,89 @@
+"""Exports that run in containers."""
+
+import hashlib
+import ipaddress
+import os
+from pathlib import Path
+
+import ktctl
+from ktctl.backends.ktransformers.runtime import CUDA_VERSION
+from ktctl.deploy.export import rules
+from ktctl.deploy.export.container import STORE_PATH, Container
+from ktctl.deploy.export.rendering import Export, render
+from ktctl.model.hub import cache
+from ktctl.planner.plan import Plan
+from ktctl.weights.store import Store
+
+# A first start downloads and converts. `up` itself gives up on a stall, so this need only be generous.
+_SLOWEST_BYTES_PER_SECOND = 10_000_000
+_SHORTEST_START_SECONDS = 3600
+
+
+def dockerfile(plan: Plan) -> Export:
+    # The outside backends compile CUDA code; torch brings all that the bundled one needs.
+    compiles_cuda = plan.placement.on_gpu and plan.backend != "bundled"
+    base = f"nvidia/cuda:{CUDA_VERSION}.1-devel-ubuntu24.04" if compiles_cuda else "ubuntu:24.04"
+    return Export(render("Dockerfile.jinja", base=base))
+
+
+def compose_file(plan: Plan, source: Path | None) -> Export:
+    """`source` is the folder that the image installs ktctl from."""
+    container, profile = Container(plan, keeps_topology=True), plan.case.profile
+    shared = _shared_folders(plan)
+    text = render(
+        "compose.yaml.jinja",
+        container=container,
+        image=profile.runtime.image,
+        source=source.absolute() if source else _checkout() or ".",
+        dockerfile=dockerfile(plan).text.rstrip("\n"),
+        address=_published_address(profile.server.host),
+        shared=shared,
+        user=f"{os.getuid()}:{os.getgid()}" if shared and os.getuid() else None,
+        start_seconds=_start_seconds(plan),
+    )
+    return Export(text, container.findings)
+
+
+def kubernetes_manifests(plan: Plan, replicas: int) -> Export:
+    container = Container(plan, keeps_topology=False)
+    text = render(
+        "kubernetes.yaml.jinja",
+        container=container,
+        image=plan.case.profile.runtime.image,
+        replicas=replicas,
+        profile_digest=hashlib.sha256(container.profile_text.encode()).hexdigest()[:16],
+        start_seconds=_start_seconds(plan),
+    )
+    folders = [str(folder) for folder in container.local_folders]
+    return Export(
+        text, [*container.findings, *([rules.HOST_PATH.finding(evidence=folders)] if folders else [])]
+    )
+
+
+def _shared_folders(plan: Plan) -> dict[str, Path]:
+    """This machine's downloads and conversions, by their place in the container."""
+    case = plan.case
+    folders = {STORE_PATH: Store(case.profile.weights.store).root}
+    if case.model.source.repo:
+        folders["/weights/hub"] = cache.root()
+    shared = {
+        target: folder for target, folder in folders.items() if case.machine.is_local and folder.is_dir()
+    }
+    return shared | ({STORE_PATH: case.profile.weights.store} if case.profile.weights.store else {})
+
+
+def _checkout() -> Path | None:
+    folder = Path(ktctl.__file__).parent.parent
+    return folder if (folder / "pyproject.toml").exists() else None
+
+
+def _published_address(host: str) -> str:
+    """Docker takes only numeric addresses; for a name, loopback is the choice that exposes nothing."""
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return "127.0.0.1"
+
+
+def _start_seconds(plan: Plan) -> int:
+    return _SHORTEST_START_SECONDS + plan.ledger.disk_bytes // _SLOWEST_BYTES_PER_SECOND
