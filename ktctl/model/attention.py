@@ -11,6 +11,8 @@ _HEAD_NORMS = {"qwen3_moe", "qwen3_vl_moe_text", *_GATED_QUERIES}
 _LAYER_WIDE_NORMS = {"olmoe", "minimax_m2"}
 _OPT_IN_WINDOW = {"qwen2_moe", "qwen3_moe"}
 
+NO_ATTENTION = "none"  # the type of a layer that is only an MLP
+
 _KV_ELEMENT_BYTES = 2
 _INDEX_KEY_BLOCK = 128  # FP8 indexer keys have a float32 scale for this many elements
 _INDEXED_COMPRESSION = 4  # DeepSeek-V4 layers with this ratio have an indexer and overlapping windows
@@ -40,11 +42,13 @@ def read_heads(config: Settings) -> Heads:
 
 def describe_layer(config: Settings, heads: Heads, index: int, moe: bool) -> tuple[Layer, int]:
     """A layer, and the number of its attention parameters."""
+    if config.at_layer("layer_types", index) == NO_ATTENTION:
+        return Layer(moe, Attention.LINEAR), 0
     if _is_linear(config, index):
         state_bytes, parameters = _linear(config, heads)
         return Layer(moe, Attention.LINEAR, state_bytes=state_bytes), parameters
     index_bytes = 0
-    if config.items("compress_ratios"):
+    if config.flag("compress_ratios", "compress_rates"):
         cached = heads.dim  # one vector serves as key and value
         index_bytes, parameters = _compressed(config, heads, index)
     elif heads.latent:
@@ -130,6 +134,8 @@ def _compressed(config: Settings, heads: Heads, index: int) -> tuple[int, int]:
     parameters = query_rank * (hidden + 1 + width) + (hidden + 1) * heads.dim + heads.queries
     parameters += config.size("o_lora_rank") * (width + groups * hidden)
     ratio = config.at_layer("compress_ratios", index)
+    if ratio is None:  # as transformers saves it
+        ratio = config.section("compress_rates").count(str(config.at_layer("layer_types", index)))
     if type(ratio) is not int or ratio <= 0:
         return 0, parameters
 

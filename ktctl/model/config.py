@@ -9,7 +9,7 @@ from ktctl.findings import BadInputError, KtctlError
 from ktctl.model.attention import describe_layer, read_heads
 from ktctl.model.facts import ModelFacts, Parameters, Source
 from ktctl.model.precision import float_precision, read_precisions
-from ktctl.model.rules import BAD_CONFIG, DENSE_MODEL
+from ktctl.model.rules import BAD_CONFIG, DENSE_MODEL, UNKNOWN_SHAPE
 from ktctl.model.settings import Settings
 from ktctl.units import MIB, format_bytes
 
@@ -17,6 +17,16 @@ MAX_JSON_BYTES = 256 * MIB  # an index of a million tensors takes about 100 MiB
 MAX_LAYERS = 4096
 
 _EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "experts_per_token",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_k",
+)
+# Of families whose layers are not one attention and one MLP: Nemotron-H, LongCat, DBRX, Step.
+_FOREIGN_KEYS = ("mlp_hidden_act", "zero_expert_num", "ffn_config", "moe_layers_enum")
 _GATED_SHARED_EXPERT = "shared_expert_intermediate_size"
 
 
@@ -43,17 +53,9 @@ def facts_from_config(document: Mapping[str, Any], source: Source | None = None)
     source = source or Source()
     top = Settings(document, source.name)
     config = _language_model(top)
-    num_experts = config.count(*_EXPERT_COUNT_KEYS)
-    num_layers = config.size("num_hidden_layers") if num_experts > 1 else 0
-    if num_layers > MAX_LAYERS:
-        raise config.error(f"has {num_layers} layers; the limit is {MAX_LAYERS}")
-    is_moe = [_is_moe(config, index) for index in range(num_layers)]
-    if not any(is_moe):
-        kind = top.text("model_type") or "unknown type"
-        raise KtctlError(DENSE_MODEL.finding(f"{source.name} is a dense model ({kind}): it has no experts."))
-    experts_per_token = config.size(
-        "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "moe_k"
-    )
+    is_moe = _moe_layers(config, top.text("model_type") or "unnamed")
+    num_experts = config.size(*_EXPERT_COUNT_KEYS)
+    experts_per_token = config.size(*_TOP_K_KEYS)
     if experts_per_token > num_experts:
         raise config.error(f"routes each token to {experts_per_token} of only {num_experts} experts")
 
@@ -104,6 +106,23 @@ def _language_model(top: Settings) -> Settings:
     return Settings({**outer, **stated}, top.origin)
 
 
+def _moe_layers(config: Settings, family: str) -> list[bool]:
+    """Whether each layer has routed experts. Refuses a model with none."""
+    num_experts = config.count(*_EXPERT_COUNT_KEYS)
+    if (num_experts or config.flag("ffn_config")) and any(key in config.values for key in _FOREIGN_KEYS):
+        message = f"{config.origin} is a {family} model, whose layers ktctl cannot size."
+        raise KtctlError(UNKNOWN_SHAPE.finding(message))
+    num_layers = config.size("num_hidden_layers") if num_experts > 1 else 0
+    if num_layers > MAX_LAYERS:
+        raise config.error(f"has {num_layers} layers; the limit is {MAX_LAYERS}")
+    is_moe = [_is_moe(config, index) for index in range(num_layers)]
+    if not any(is_moe):
+        raise KtctlError(
+            DENSE_MODEL.finding(f"{config.origin} is a dense model ({family}): it has no experts.")
+        )
+    return is_moe
+
+
 def _is_moe(config: Settings, index: int) -> bool:
     if kind := config.at_layer("mlp_layer_types", index):
         return bool(kind != "dense")
@@ -132,7 +151,11 @@ def _dense_width(config: Settings) -> int:
 def _shared_width(config: Settings) -> int:
     always_one = config.text("model_type") == "llama4_text"
     count = config.count(
-        "n_shared_experts", "num_shared_experts", "moe_num_shared_experts", default=always_one
+        "n_shared_experts",
+        "num_shared_experts",
+        "moe_num_shared_experts",
+        "num_shared_expert",
+        default=always_one,
     )
     return config.count(
         _GATED_SHARED_EXPERT, "shared_intermediate_size", default=count * _expert_width(config)

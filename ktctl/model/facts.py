@@ -138,7 +138,7 @@ class Source:
     folder: Path | None = None  # where its files are, or will be once downloaded
     repo: str | None = None  # None for a local model
     commit: str | None = None
-    identity: str = ""  # changes when the weights do: the commit, or a digest of local sizes and times
+    identity: str = ""  # changes when the weights do: the commit, or a digest of the local files
     support_files: tuple[ModelFile, ...] = ()  # config, tokenizer, chat template, model code
     shards: tuple[ModelFile, ...] = ()  # the safetensors files
     revision: str = "main"  # as it was asked for

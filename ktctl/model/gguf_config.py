@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ktctl.model.attention import NO_ATTENTION
 from ktctl.model.config import MAX_LAYERS
 from ktctl.model.gguf_header import GgufHeader
 from ktctl.model.settings import Settings
@@ -87,6 +88,11 @@ def _model_type(architecture: str, stated: Settings) -> str:
 def _layer_type(header: GgufHeader, architecture: str, layer: int) -> str | None:
     if any(f"blk.{layer}.{name}" in header.tensors for name in ("ssm_a", "shortconv.conv.weight")):
         return "linear_attention"
+    kv_heads = Settings(header.metadata, architecture).at_layer(
+        f"{architecture}.attention.head_count_kv", layer
+    )
+    if kv_heads == 0:
+        return NO_ATTENTION
     return "full_attention" if architecture == "gpt-oss" and layer % 2 else None
 
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from ktctl.findings import KtctlError
 from ktctl.model.config import read_json
-from ktctl.model.reading import damaged
+from ktctl.model.reading import damaged, opened
 from ktctl.model.rules import UNSAFE_NAME
 
 CONFIG = "config.json"
@@ -16,6 +16,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 MAX_SHARDS = 100_000
 
+_SAMPLE_BYTES = 1024
 _SUPPORT_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".py", "merges.txt", "vocab.txt")
 _NUMBERED = re.compile(r"(.*[-_])(\d{1,6})(-of-(\d{1,6})\.\w+)")
 _NESTING = re.compile(r"^(?:model\.language_model\.|language_model\.(?:model\.)?)")
@@ -98,9 +99,11 @@ def checkpoint_identity(folder: Path, shards: Iterable[str]) -> str:
     """Survives a move of the folder and edits to its config, such as a longer context."""
     digest = hashlib.sha256()
     for name in shards:
-        with suppress(FileNotFoundError):
-            status = (folder / name).stat()
-            digest.update(repr((name, status.st_size, status.st_mtime_ns)).encode())
+        with suppress(KtctlError, OSError), opened(folder / name) as (read, size):
+            digest.update(repr((name, size, (folder / name).stat().st_mtime_ns)).encode())
+            # Images and archives give every file one time, and a fine-tune has its base's sizes.
+            for quarter in (1, 2, 3):
+                digest.update(read(size * quarter // 4, _SAMPLE_BYTES))
     return f"local-{digest.hexdigest()[:32]}"
 
 

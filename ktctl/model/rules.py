@@ -20,6 +20,12 @@ DENSE_MODEL = Rule(
     "The model has no routed experts, and ktctl serves Mixture-of-Experts models only.",
     "Choose an MoE model (`ktctl models` lists some), or serve this one with llama.cpp, vLLM or SGLang.",
 )
+UNKNOWN_SHAPE = Rule(
+    "model-shape-unknown",
+    Kind.UNSUPPORTED_MODEL,
+    "The config describes its experts or layers in a way that ktctl cannot size.",
+    "Set `model` to a GGUF release of it, whose headers state the sizes.",
+)
 DAMAGED_FILE = Rule(
     "weights-file-damaged",
     Kind.WEIGHTS_CORRUPT,

@@ -30,6 +30,8 @@ class Settings:
             value = self.values.get(key)
             if value is None:
                 continue
+            if isinstance(value, list) and value and all(each == value[0] for each in value):
+                value = value[0]  # given for each layer
             if isinstance(value, float) and value.is_integer():
                 value = int(value)
             if type(value) is not int or not 0 <= value < MAX_DIMENSION:

@@ -129,6 +129,26 @@ def test_compressed_attention_with_mixed_precision():
     assert (facts.expert_precision.format, facts.dense_precision.format) == (Format.MXFP4, Format.FP8_BLOCK)
 
 
+def test_other_spellings_give_the_same_facts():
+    kinds = {0: "sliding_attention", 4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
+    saved = {
+        "compress_ratios": None,
+        "compress_rates": {kinds[4]: 4, kinds[128]: 128},
+        "layer_types": [kinds[ratio] for ratio in V4_FLASH["compress_ratios"]],
+    }
+    assert facts_from_config(V4_FLASH | saved) == facts_from_config(V4_FLASH)
+    by_layer = {"num_experts_per_tok": None, "moe_topk": [8] * 48, "moe_intermediate_size": [768] * 48}
+    assert facts_from_config(QWEN3 | by_layer) == facts_from_config(QWEN3)
+
+
+@pytest.mark.parametrize(
+    "config", [QWEN3 | {"zero_expert_num": 256}, {"ffn_config": {"moe_num_experts": 16}}]
+)
+def test_a_shape_that_would_be_sized_wrongly_is_refused(config):
+    with refused("model-shape-unknown"):
+        facts_from_config(config)
+
+
 def test_a_nested_text_config():
     vision = {"depth": 2, "hidden_size": 8, "intermediate_size": 16}
     outer = {

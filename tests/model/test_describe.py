@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -93,6 +94,14 @@ def test_a_config_alone_is_enough(tmp_path):
         == describe_model(str(tmp_path / "config.json")).num_experts
         == 4
     )
+
+
+def test_identity_follows_the_weights_and_not_their_place(tmp_path):
+    def identity(name, **settings):
+        os.utime(write_checkpoint(tmp_path / name, **settings) / "model.safetensors", (0, 0))
+        return describe_model(str(tmp_path / name)).source.identity
+
+    assert identity("base") == identity("moved", max_position_embeddings=99) != identity("tuned", seed=1)
 
 
 def test_wrong_places(tmp_path, hub):
@@ -194,6 +203,11 @@ def test_gguf_with_linear_attention(tmp_path):
     )
     assert [layer.attention for layer in facts.layers] == [Attention.LINEAR, Attention.FULL]
     assert facts.state_bytes == 128 * 3 * 2 + 64 * 16 * 4
+
+
+def test_a_gguf_layer_without_attention_caches_nothing(tmp_path):
+    facts = describe_model(str(write_gguf(tmp_path / "m.gguf", keys={"attention.head_count_kv": [0, 2]})))
+    assert (facts.kv_bytes_per_token, facts.state_bytes) == (2 * 64 * 2, 0)
 
 
 def test_a_dense_gguf(tmp_path):

@@ -132,6 +132,17 @@ def test_fused_experts_under_any_nesting(tmp_path, prefix, transposed, width):
     assert "lm_head.weight" in checkpoint
 
 
+def test_mxfp4_agrees_with_transformers(tmp_path):
+    torch = pytest.importorskip("torch")
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    checkpoint, _ = quantized(tmp_path, "gpt_oss", "mxfp4")
+    name = "model.layers.0.mlp.experts.down_proj"
+    blocks, scales = (torch.from_numpy(checkpoint.stored(each)) for each in (name, f"{name}_scales"))
+    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[2].T
+    assert_array_equal(checkpoint.expert(0, 2).down.read(), expected.numpy())
+
+
 def test_threads_share_one_checkpoint(tmp_path):
     checkpoint, exact = quantized(tmp_path, "qwen3_moe", "fp8")
     jobs = [(layer, index) for layer in range(2) for index in range(4)] * 4
