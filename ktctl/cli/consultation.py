@@ -8,22 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
 from ktctl import files
 from ktctl.cli import failures, output
-from ktctl.cli.progress import reporting
-from ktctl.doctor.examination import Outcome, examine_machine, examine_profile, ranked
-from ktctl.doctor.repair import propose_repair
+from ktctl.doctor.outcome import Outcome, ranked
 from ktctl.documents.text import UNREADABLE_FILE
 from ktctl.findings import BadInputError, Finding, KtctlError, Severity, has_errors
 from ktctl.machine import Machine
-from ktctl.machine.loading import load_machine
-from ktctl.machine.probing import probe
-from ktctl.planner.plan import Plan
-from ktctl.profile import Profile, load_profile
+
+# Reading a log should not wait for the planner and the backends, so they are imported where they are used.
+if TYPE_CHECKING:
+    from ktctl.planner.plan import Plan
+    from ktctl.profile import Profile
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -46,8 +45,8 @@ class _Visit:
     outcomes: list[Outcome]
     machine: Machine | None
     log: Path | None = None
-    profile: Profile | None = None
-    plan: Plan | None = None
+    profile: "Profile | None" = None
+    plan: "Plan | None" = None
 
 
 def consult(request: Request) -> bool:
@@ -96,18 +95,26 @@ def _log_file(given: Path | None) -> Iterator[Path | None]:
 
 
 def _visit(request: Request, log: Path | None) -> _Visit:
-    described = load_machine(request.machine) if request.machine else None
+    if log and not (request.profile or request.machine):
+        return _Visit([_read_log(log, {}, None)], None, log)
+    from ktctl.doctor.examination import examine_machine
+    from ktctl.machine.loading import load_machine
+    from ktctl.machine.probing import probe
+    from ktctl.profile import load_profile
+
+    machine = load_machine(request.machine) if request.machine else probe(measure=bool(request.profile))
     if request.profile:
-        return _visit_profile(load_profile(request.profile), described or probe(), log, request.deep)
+        return _visit_profile(load_profile(request.profile), machine, log, request.deep)
     if log:
-        return _Visit([_read_log(log, {}, described)], described, log)
-    machine = described or probe(measure=False)
+        return _Visit([_read_log(log, {}, machine)], machine, log)
     with _waiting(request.deep):
         return _Visit(examine_machine(machine, deep=request.deep), machine)
 
 
 @contextmanager
 def _waiting(deep: bool) -> Iterator[None]:
+    from ktctl.cli.progress import reporting
+
     if deep:
         with reporting().stage("Running the native code"):
             yield
@@ -121,11 +128,12 @@ def _read_log(log: Path, settings: dict[str, Any], machine: Machine | None) -> O
     return Outcome("log", diagnose_log(log, None, settings, machine))
 
 
-def _visit_profile(profile: Profile, machine: Machine, log: Path | None, deep: bool) -> _Visit:
+def _visit_profile(profile: "Profile", machine: Machine, log: Path | None, deep: bool) -> _Visit:
     from ktctl.deploy.planning import plan_for
     from ktctl.deploy.server import latest_server
     from ktctl.deploy.settings import differences, resolved_settings
     from ktctl.deploy.state import Deployment
+    from ktctl.doctor.examination import examine_profile
 
     plan = None
     try:
@@ -193,6 +201,8 @@ def _write_report(visit: _Visit, file: Path | None) -> Path:
 
 
 def _offer_repair(request: Request, profile: Path, findings: list[Finding]) -> dict[str, Any]:
+    from ktctl.doctor.repair import propose_repair
+
     edit = propose_repair(profile, findings)
     console = output.stderr() if request.as_json else output.stdout()
     console.print()

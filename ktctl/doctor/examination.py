@@ -3,9 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 
 import psutil
@@ -13,31 +12,17 @@ import psutil
 from ktctl.backends.inventory import Runtime
 from ktctl.doctor.checks import network, runtimes, system
 from ktctl.doctor.checks.weights import check_weights
+from ktctl.doctor.outcome import CHECK_INCOMPLETE, Outcome
 from ktctl.doctor.port import check_port
-from ktctl.findings import Finding, Kind, KtctlError, Rule, Severity
+from ktctl.findings import Finding, KtctlError
 from ktctl.machine import Machine
 from ktctl.machine.concerns import concerns
 from ktctl.planner.plan import Plan
 from ktctl.profile import Profile
 
-CHECK_INCOMPLETE = Rule(
-    "check-incomplete",
-    Kind.UNKNOWN,
-    "One of doctor's checks failed, or did not answer in time.",
-    "`ktctl doctor --deep` waits for every check.",
-    Severity.WARNING,
-)
-
 _QUICK_SECONDS = 1.7
 
-Check = Callable[["Outcome"], Iterable[Finding]]
-
-
-@dataclass
-class Outcome:
-    subject: str
-    findings: list[Finding] = field(default_factory=list)
-    details: list[str] = field(default_factory=list)  # what was looked at
+Check = Callable[[Outcome], Iterable[Finding]]
 
 
 def examine_machine(machine: Machine, *, deep: bool = False) -> list[Outcome]:
@@ -64,18 +49,6 @@ def examine_profile(
         if not is_running:
             checks["port"] = lambda _: check_port(profile.server.host, profile.server.port)
     return _run(checks | _machine_checks(machine, profile), None)
-
-
-def ranked(outcomes: Sequence[Outcome]) -> list[Finding]:
-    """Errors first, and otherwise as they came. A rule that one subject reports is not repeated for another."""
-    findings: list[Finding] = []
-    for outcome in outcomes:
-        told = {(finding.id, finding.severity) for finding in findings if finding.id != CHECK_INCOMPLETE.id}
-        told |= {
-            (rule_id, each) for rule_id, severity in told if severity is Severity.ERROR for each in Severity
-        }
-        findings += [finding for finding in outcome.findings if (finding.id, finding.severity) not in told]
-    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 
 def _machine_checks(machine: Machine, profile: Profile | None) -> dict[str, Check]:

@@ -11,8 +11,8 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 import ktctl
-from ktctl.doctor.examination import Outcome, ranked
 from ktctl.doctor.logs.reading import read_blocks
+from ktctl.doctor.outcome import Outcome, ranked
 from ktctl.doctor.redaction import hide_identity, hide_secrets
 from ktctl.findings import Finding
 from ktctl.machine import Machine

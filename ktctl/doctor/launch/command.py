@@ -13,7 +13,31 @@ _LLAMA_SERVER = re.compile(r"(?:.*[/\\])?llama-server(?:\.exe)?|.*/llama\.cpp:se
 _SHELLS = frozenset({"sh", "bash", "zsh", "dash"})
 # Commands that name a server without starting it.
 _MENTIONS = frozenset(
-    "echo printf pkill pgrep killall grep which command type test [ [[ if cmake make chmod cp mv ln ls rm cd ldd".split()
+    [
+        "echo",
+        "printf",
+        "pkill",
+        "pgrep",
+        "killall",
+        "grep",
+        "which",
+        "command",
+        "type",
+        "test",
+        "[",
+        "[[",
+        "if",
+        "cmake",
+        "make",
+        "chmod",
+        "cp",
+        "mv",
+        "ln",
+        "ls",
+        "rm",
+        "cd",
+        "ldd",
+    ]
 )
 
 

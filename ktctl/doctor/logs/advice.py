@@ -98,7 +98,9 @@ def _fewer_threads(finding: Finding, facts: Facts) -> Finding:
 
 
 def _divisors_keeping(width: int, step: int, limit: int) -> list[int]:
-    return [count for count in range(1, min(limit, _MOST_POOLS) + 1) if width % (count * step) == 0]
+    from ktctl.backends.ktransformers.methods import aligned_pools  # slow to import, and rarely needed
+
+    return aligned_pools(width, step, min(limit, _MOST_POOLS))
 
 
 def _aligned_pools(finding: Finding, facts: Facts) -> Finding:

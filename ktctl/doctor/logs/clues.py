@@ -5,7 +5,7 @@ from ktctl.doctor.signatures.base import CHILD_FAILED
 
 OWN_REPORT = r"(?-i:\b(?P<severity>error|warning)\[(?P<id>[a-z][a-z0-9-]{1,60})\]): (?P<message>.{1,400})"
 # These two count only where no signature does.
-EXCEPTION = r"(?-i:\b\w*[a-z](Error|Exception))(: \S|\s*$)|what\(\): +\S|panicked at|error loading model: \S"
+EXCEPTION = r"(?-i:\b\w*[A-Za-z](Error|Exception))(: \S|\s*$)|what\(\): +\S|uncaught exception of type|panicked at|error loading model: \S"
 COMPLAINT = r"\b(error|fatal|critical|failed|failure|cannot|could not|unable to|aborted)\b|错误|失败"
 
 READY = (
@@ -13,7 +13,8 @@ READY = (
     r"|llama_server: (listening on|model loaded)|(?-i: Ready)\s*$"
 )
 DEATH = (
-    CHILD_FAILED + r"|Traceback \(most recent|terminate called|core dumped|核心已转储|Fatal Python error"
+    CHILD_FAILED
+    + r"|Traceback \(most recent|terminate called|terminating (due to|with) uncaught|core dumped|核心已转储|Fatal Python error"
     r"|exiting due to|(failed|unable) to load model|scheduler is dead|\(exit code: -?[1-9]"
     r"|exited with (exit )?(code|status) -?[1-9]|Main process exited, code=(killed|dumped)|The process ended with "
     r"|(?-i:\bAborted\b|\bKilled\b)|error: subprocess-exited-with-error"

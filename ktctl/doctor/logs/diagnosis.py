@@ -15,6 +15,7 @@ from ktctl.doctor.logs.advice import advise
 from ktctl.doctor.logs.launches import judge_launch
 from ktctl.doctor.logs.reading import read_blocks
 from ktctl.doctor.logs.scanner import Sample, Scan, Scanner, Sighting
+from ktctl.doctor.outcome import urgency
 from ktctl.doctor.redaction import hide_secrets
 from ktctl.doctor.rulebook import find_rule
 from ktctl.doctor.signatures import SIGNATURES
@@ -101,8 +102,8 @@ def _own_reports(scan: Scan) -> Iterator[_Suspicion]:
     """ktctl and its engine print whole findings."""
     for sample in scan.samples(clues.OWN_REPORT):
         if rule := find_rule(sample.values["id"]):
-            following = [line.strip() for line in sample.onward.splitlines()[1:]]
-            details = list(takewhile(lambda line: line.startswith(("| ", "fix: ")), following))
+            following = [line.strip().removeprefix("= ") for line in sample.onward.splitlines()[1:]]
+            details = list(takewhile(lambda line: line.startswith(("|", "fix: ")), following))
             finding = rule.finding(
                 sample.values.get("message"),
                 fix=next((line.removeprefix("fix: ") for line in details if line.startswith("fix: ")), None),
@@ -185,7 +186,7 @@ def _weigh(scan: Scan, suspicions: list[_Suspicion], broken_rules: list[Finding]
     findings = _once_each([*leading, *map(_at_most_warning, [*suspects, *broken_rules]), *harmless])
     if all(finding.severity is Severity.NOTE for finding in findings):
         findings += _verdict(scan, ready, is_explained=bool(findings))
-    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
+    return sorted(findings, key=urgency)
 
 
 def _at_most_warning(finding: Finding) -> Finding:

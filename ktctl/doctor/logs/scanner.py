@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import chain, islice, pairwise
 from typing import Any
 
-import re2
+from ktctl.doctor.logs.sieve import Sieve, compiled
 
 # Once a pattern has been examined this often, blocks that show nothing else are passed over.
-_MAX_EFFORT = 200
+_MAX_EFFORT = 128
 _MAX_SAMPLES = 8
 _MAX_MATCHES_IN_A_LINE = 32
 _EXCERPT_BYTES = 400
@@ -68,19 +67,17 @@ class Scanner:
     def __init__(self, rivals: Sequence[str], clues: Sequence[str]) -> None:
         self._patterns = [*rivals, *clues]
         self._num_rivals = len(rivals)
-        self._all = re2.Set.SearchSet(_options())
-        for pattern in self._patterns:
-            self._all.Add(pattern.encode())
-        self._all.Compile()
+        self._sieve = Sieve(self._patterns)
 
     def scan(self, blocks: Iterable[bytes]) -> Scan:
         sightings: dict[int, Sighting] = {}
         effort: Counter[int] = Counter()
         offset, line_number, tail = 0, 1, b""
         for text, following in pairwise(chain(blocks, [b""])):
-            present = self._all.Match(text) or []
-            if any(effort[index] < _MAX_EFFORT for index in present):
-                effort.update(present)
+            present = self._sieve.candidates(text)
+            unsettled = (index for index in present if effort[index] < _MAX_EFFORT)
+            if fresh := [index for index in unsettled if self._sieve.holds_in_a_line(index, text)]:
+                effort.update(fresh)
                 effort.update(self._examine(_Block(text, following, offset, line_number), sightings))
             else:
                 for index in sightings.keys() & present:
@@ -101,7 +98,7 @@ class Scanner:
                 sighting = sightings.setdefault(index, Sighting())
                 sighting.count += 1
                 sighting.last_offset = block.offset + start + match.start()
-                if sighting.count <= _MAX_EFFORT and len(sighting.samples) < _MAX_SAMPLES:
+                if sighting.count <= 8 * _MAX_SAMPLES and len(sighting.samples) < _MAX_SAMPLES:
                     sample = _sample(block, start, match)
                     if all(sample.excerpt != earlier.excerpt for earlier in sighting.samples):
                         sighting.samples.append(sample)
@@ -109,8 +106,8 @@ class Scanner:
 
     def _matches(self, line: bytes) -> Iterator[tuple[int, Any]]:
         taken: list[tuple[int, int]] = []
-        for index in sorted(self._all.Match(line) or ()):
-            matches = list(islice(_compiled(self._patterns[index]).finditer(line), _MAX_MATCHES_IN_A_LINE))
+        for index in self._sieve.candidates(line):
+            matches = list(islice(compiled(self._patterns[index]).finditer(line), _MAX_MATCHES_IN_A_LINE))
             if index < self._num_rivals:
                 matches = [match for match in matches if not _overlaps(match.span(), taken)]
                 taken += [match.span() for match in matches]
@@ -138,18 +135,3 @@ def _sample(block: _Block, line_start: int, match: Any) -> Sample:
 
 def _decode(text: bytes | str) -> str:
     return text if isinstance(text, str) else text.decode(errors="replace")
-
-
-def _options() -> Any:
-    options = re2.Options()
-    options.encoding = re2.Options.Encoding.LATIN1  # every byte is a character, valid UTF-8 or not
-    options.case_sensitive = False
-    options.never_nl = True
-    options.log_errors = False
-    options.max_mem = 64 << 20
-    return options
-
-
-@cache
-def _compiled(pattern: str) -> Any:
-    return re2.compile(pattern.encode(), _options())

@@ -49,7 +49,7 @@ SIGNATURES = [
         PROMPT_TOO_LONG,
         r"input \((?P<tokens>\d+) tokens\) is (longer|larger) than the ...\((?P<limit>\d+) tokens\)",
         r"request \((?P<tokens>\d+) tokens\) exceeds the available context size \((?P<limit>\d+)",
-        r"maximum context length (of|is) (?P<limit>\d+) tokens\....(?P<tokens>\d+) (input )?tokens",
+        r"maximum context length (of|is) (?P<limit>\d+) tokens...\b(?P<tokens>\d+) (input )?tokens",
         r"prompt is too long \((?P<tokens>\d+) tokens, max (?P<limit>\d+)",
         r"Requested tokens \((?P<tokens>\d+)\) exceed context window of (?P<limit>\d+)",
         r"exceeds the available context size|exceed_context_size_error|context_length_exceeded",

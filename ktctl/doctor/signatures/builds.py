@@ -53,7 +53,7 @@ SIGNATURES = [
     ),
     cause(
         HEADERS_MISSING,
-        r"(fatal error|致命错误)(: |：).?(?P<name>[\w/.+-]+).?(: No such file| file not found|：没有那个文件)",
+        r"(fatal error|致命错误)(: |：)\W?(?P<name>[\w/.+-]+).?(: No such file| file not found|：没有那个文件)",
         r"Could NOT find (?P<name>CURL|PkgConfig|BLAS|NUMA|TBB|Vulkan|ZLIB|Threads|\w*hwloc)",
         r"cannot find -l(?P<name>[\w+-]+)",
         r"package configuration file provided by .(?P<name>\w+)",

@@ -167,8 +167,8 @@ SIGNATURES = [
     ),
     cause(
         THREAD_LIMIT,
-        r"Thread creation failed|can.t start new thread|pthread_create( has)? failed|failed to spawn thread",
-        r"(what\(\):|fork:( retry:)?|system_error\W*) +Resource temporarily unavailable|fork rejected by pids",
+        r"Thread (creation|constructor) failed|can.t start new thread|pthread_create( has)? failed|failed to spawn thread",
+        r"(what\(\):|fork:( retry:)?) +Resource temporarily unavailable|fork rejected by pids",
         r"ThreadPoolBuildError|OMP: Error #34|precompiled NUM_THREADS exceeded|GGML_ASSERT\(\W*rc == 0",
         r"GGML_ASSERT\(\S*n_threads",
     ),
@@ -191,6 +191,7 @@ SIGNATURES = [
         BUS_ERROR,
         *death_by("BUS", 7, "Bus error|总线错误|匯流排錯誤|バスエラー|Bus-Zugriffsfehler|Ошибка шины"),
     ),
+    symptom(THREAD_LIMIT, r"(thread|fork|spawn|clone|system_error)...Resource temporarily unavailable"),
     cause(OPEN_FILES, r"Too many open files"),
     symptom(ACCESS_DENIED, r"Permission denied|PermissionError|Read-only file system|权限不够"),
 ]

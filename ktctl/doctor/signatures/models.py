@@ -51,7 +51,7 @@ SIGNATURES = [
     ),
     cause(
         UNKNOWN_ARCHITECTURE,
-        r"unknown (model architecture|pre-tokenizer type|tokenizer|projector type): .?(?P<name>[\w.-]+)",
+        r"unknown (model architecture|pre-tokenizer type|tokenizer|projector type): \W?(?P<name>[\w.-]+)",
         r"has model type .(?P<name>[\w.-]+). but Transformers does not recognize",
         r"Model architectures? \W{0,3}(?P<name>\w+)\W{0,3} (are|is) not supported",
         r"(?P<name>\w+) has no (SGlang|vLLM) implementation",

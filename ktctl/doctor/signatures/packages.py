@@ -120,7 +120,7 @@ SIGNATURES = [
     cause(CPU_ONLY_TORCH, r"Torch not compiled with CUDA enabled|PyTorch was compiled without CUDA support"),
     cause(
         MODULE_MISSING,
-        r"No module named .?(?P<module>[\w.]+)",
+        r"No module named \W?(?P<module>[\w.]+)",
         r"No package metadata was found for (?P<module>[\w.-]+)",
         r"(?P<module>[\w-]+) is not installed[,.] (please|to use|install)",
         r"requires the following packages that were not found|requires the \w+ library but it was not found",

@@ -33,6 +33,8 @@ TENSORS_DIFFER = Rule(
     "a newer tool need a newer backend, and old conversions may need making again.",
 )
 
+_LOADING = r"load_weights?\b|weight_loader|load_gguf_tensor|load_state_dict"
+
 SIGNATURES = [
     cause(
         LFS_POINTER,
@@ -57,6 +59,12 @@ SIGNATURES = [
         r"It looks like the config file at ...is not a valid JSON|mmap length is greater than file size",
         r"cannot mmap an empty file|buffer is smaller than requested size|EOF while parsing a \w+ at line",
         message="A downloaded file has {actual} bytes where {expected} were expected.",
+    ),
+    symptom(
+        DAMAGED_FILE,
+        r"is invalid for input of size 0\b|cannot reshape array of size 0\b",
+        message="A tensor came back empty, as it does from a file that was not downloaded in full.",
+        given=_LOADING,
     ),
     cause(LATER_SPLIT, r"illegal split file|must be loaded with the first split"),
     cause(
@@ -105,7 +113,7 @@ SIGNATURES = [
     cause(
         TENSORS_DIFFER,
         r"missing tensor .(?P<tensor>[\w.]+)",
-        r"([Tt]ensor|Key|Weight) .?(?P<tensor>[\w.]+).? not found( in (Safetensor|GGUF)|\s*$)",
+        r"([Tt]ensor|Key|Weight) \W?(?P<tensor>[\w.]+).? not found( in (Safetensor|GGUF)|\s*$)",
         r"KeyError: .(?P<tensor>(blk|model|language_model|layers|token_embd|output)\.[\w.]+)",
         r"tensor \S+ has wrong shape|wrong number of tensors; expected|size mismatch for \S+: copying a param",
         r"Attempted to load weight \(...into parameter|Tried to load weights of size|can.t find \S+ in (GGUF|gguf)",
@@ -119,6 +127,6 @@ SIGNATURES = [
         TENSORS_DIFFER,
         r"start \(\d+\) \+ length \(\d+\) exceeds dimension size|The size of tensor a \(\d+\) must match",
         r"shape .\[...is invalid for input of size|cannot reshape array of size",
-        given=r"load_weights?\b|weight_loader|load_gguf_tensor|load_state_dict",
+        given=_LOADING,
     ),
 ]

@@ -1,0 +1,69 @@
+"""Which of many patterns could match a text, found in one quick pass.
+
+One automaton of whole patterns would need a state for every mix of half-crossed gaps such as `.{0,200}`. So
+the sieve looks only for the stretches between the gaps.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import re2
+
+_GAP = re.compile(r"(?<!\\)\.\{\d+,\d\d+\}\??")
+_TOKEN = re.compile(rf"{_GAP.pattern}|\\.|\[(?:\\.|[^]\\])+\]|.")
+
+
+class Sieve:
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
+        self._stretches = re2.Set.SearchSet(_options())
+        ids: dict[str, int] = {}
+        # For a stretch, the alternatives that begin with it: their pattern, and all that they need.
+        self._uses: dict[int, list[tuple[int, set[int]]]] = defaultdict(list)
+        for index, pattern in enumerate(patterns):
+            for stretches in _alternatives(pattern):
+                for stretch in stretches:
+                    if stretch not in ids:
+                        ids[stretch] = self._stretches.Add(stretch.encode())
+                self._uses[ids[stretches[0]]].append((index, {ids[stretch] for stretch in stretches}))
+        self._stretches.Compile()
+
+    def candidates(self, text: bytes) -> list[int]:
+        """The indices, in order, of every pattern that matches and of a few that do not."""
+        found = set(self._stretches.Match(text) or ())
+        return sorted({index for stretch in found for index, needs in self._uses[stretch] if needs <= found})
+
+    def holds_in_a_line(self, index: int, text: bytes) -> bool:
+        """A closer look at one candidate, still without counting the length of its gaps."""
+        return compiled(_GAP.sub(".*?", self._patterns[index])).search(text) is not None
+
+
+@cache
+def compiled(pattern: str) -> Any:
+    return re2.compile(pattern.encode(), _options())
+
+
+def _alternatives(pattern: str) -> list[list[str]]:
+    alternatives, depth = [[""]], 0
+    for token in _TOKEN.findall(pattern):
+        depth += {"(": 1, ")": -1}.get(token, 0)
+        if depth == 0 and token == "|":
+            alternatives.append([""])
+        elif depth == 0 and _GAP.match(token):
+            alternatives[-1].append("")
+        else:
+            alternatives[-1][-1] += token
+    return [[stretch for stretch in stretches if stretch] for stretches in alternatives]
+
+
+def _options() -> Any:
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1  # every byte is a character, valid UTF-8 or not
+    options.case_sensitive = False
+    options.never_nl = True
+    options.log_errors = False
+    options.max_mem = 256 << 20
+    return options
