@@ -188,7 +188,8 @@ class Checks:
             raise
         if not reply.tool_calls or reply.finish_reason == "length":
             evidence = [f"got: {_quoted(reply.text)}"]
-            if reply.finish_reason != "length" and any(mark in reply.text for mark in _CALL_MARKUP):
+            complete = reply.finish_reason != "length" and prompts.WEATHER_TOOL_NAME in reply.text
+            if complete and any(mark in reply.text for mark in _CALL_MARKUP):
                 message = "The model called the tool, but the server passed the call on as plain text."
                 raise KtctlError(rules.TOOL_CALL_BROKEN.finding(message, evidence=evidence))
             warning = rules.TOOL_NOT_CALLED.finding(evidence=evidence)

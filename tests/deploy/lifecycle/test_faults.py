@@ -1,0 +1,160 @@
+"""Whatever dies or hangs, the next command resumes or explains."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from ktctl.deploy.processes import ProcessId
+from tests.support.cli import ktctl
+from tests.support.deployments import finding_ids, wait_for
+
+# Runs `up -d`, and is killed as the named function is called.
+KILLED_AT = """
+import importlib, os, sys
+from ktctl.cli.main import run
+owner, name = importlib.import_module(sys.argv[1]), sys.argv[2]
+if "." in name:
+    owner, name = getattr(owner, name.split(".")[0]), name.split(".")[1]
+setattr(owner, name, lambda *_, **__: os.kill(os.getpid(), 9))
+run(["up", sys.argv[3], "-d"])
+"""
+
+
+def state():
+    return ktctl("status", "demo", "--json").json["deployments"][0]["state"]
+
+
+def assert_up_recovers(site):
+    site.misbehave()
+    assert ktctl("up", site.profile, "-d").status == 0
+    assert state() == "running"
+    assert len(site.processes()) == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [
+        ("launch", "_spawn_supervisor"),
+        ("state", "Deployment.write_run"),  # the supervisor is there, and nothing records it
+        ("launch", "suppress"),  # it is recorded, and has no orders
+        ("lifecycle", "wait_until_loaded"),
+        ("server", "Server.update"),  # verified, but not marked so
+        ("lifecycle", "write_lock"),
+    ],
+)
+def test_up_killed_at_any_point_is_resumed(site, module, function):
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED_AT, f"ktctl.deploy.{module}", function, site.profile]
+    )
+    assert killed.returncode == -signal.SIGKILL
+    assert ktctl("status").status == 0
+    assert_up_recovers(site)
+    assert site.lock.exists()
+    assert ktctl("down", "demo").status == 0
+    assert not site.processes()
+
+
+def test_a_backend_that_dies_loading_is_diagnosed(site):
+    last_words = "llama_model_load: error loading model: tensor 'a' data is not within the file bounds, "
+    site.misbehave(exits=1, has_worker=True, logs=last_words + "model is corrupted or incomplete")
+    failed = ktctl("up", site.profile, "-d", "--json")
+    assert failed.status == 1
+    assert failed.json["findings"][0]["kind"] == "weights-corrupt"
+    assert finding_ids(failed).count("backend-exited") == 1
+    assert not site.processes()
+
+
+def test_a_backend_killed_under_verification_is_not_called_unreachable(site):
+    site.misbehave(crash_on_request=True)
+    failed = ktctl("up", site.profile, "-d", "--json")
+    assert failed.json["findings"][0]["kind"] == "host-oom"
+    assert "server-unreachable" not in finding_ids(failed)
+
+
+@pytest.mark.parametrize("fault", ["loading", "hang_on_request"])
+def test_a_start_without_progress_fails(site, monkeypatch, fault):
+    monkeypatch.setenv("KTCTL_STALL_SECONDS", "1.5")
+    site.misbehave(**{fault: True})
+    assert finding_ids(ktctl("up", site.profile, "-d", "--json"))[0] == "backend-stalled"
+    assert not site.processes()
+
+
+def test_a_backend_killed_later_is_explained_and_started_again(running):
+    running.processes()[0].signal(signal.SIGKILL)
+    wait_for(lambda: not running.server.alive())
+    assert state() == "failed"
+    refused = ktctl("chat", "demo", "Hello", "--json")
+    assert refused.json["findings"][0]["kind"] == "host-oom"
+    assert finding_ids(refused)[-1] == "not-running"
+    assert_up_recovers(running)
+
+
+def test_a_backend_that_hangs_later_is_replaced(running, monkeypatch):
+    (frozen,) = running.processes()
+    frozen.signal(signal.SIGSTOP)
+    assert state() == "unresponsive"
+    assert_up_recovers(running)
+    assert not frozen.alive()
+
+
+def test_workers_of_a_killed_supervisor_are_found(site):
+    site.misbehave(has_worker=True)
+    assert ktctl("up", site.profile, "-d").status == 0
+    site.server.run.supervisor.signal(signal.SIGKILL)
+    wait_for(lambda: len(site.processes()) == 1)
+    assert state() == "lost"
+    assert ktctl("down", "demo").status == 0
+    assert not site.processes()
+    assert state() == "stopped"
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_a_reused_pid_is_never_signalled(running, rebooted):
+    run = running.server.run
+    ktctl("down", "demo")
+    running.deployment.exit_path.unlink()
+    with subprocess.Popen(["sleep", "600"]) as bystander:
+        try:
+            # After a reboot even the start time can be the same.
+            identity = ProcessId.of(bystander.pid) if rebooted else replace(run.supervisor, pid=bystander.pid)
+            boot_id = "earlier" if rebooted else run.boot_id
+            running.deployment.write_run(replace(run, supervisor=identity, boot_id=boot_id))
+            assert ("machine restarted" in ktctl("status").stdout) == rebooted
+            assert ktctl("down", "demo", "--json").json["was_running"] is False
+            assert_up_recovers(running)
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+
+
+def test_a_damaged_record_does_not_strand_its_server(running):
+    (stranded,) = running.processes()
+    os.truncate(running.deployment.run_path, 40)
+    assert finding_ids(ktctl("status", "--json")) == ["damaged-record"]
+    assert_up_recovers(running)
+    assert not stranded.alive()
+
+
+def test_a_newer_record_is_left_alone(running):
+    record = json.loads(running.deployment.run_path.read_text()) | {"format_version": 99}
+    running.deployment.run_path.write_text(json.dumps(record))
+    for command in (("down", "demo"), ("up", running.profile, "-d")):
+        assert finding_ids(ktctl(*command, "--json")) == ["newer-format"]
+    assert running.processes()
+
+
+def test_a_deleted_profile_still_names_its_server(running):
+    running.profile.unlink()
+    assert ktctl("down", running.profile, "--json").json["was_running"]
+
+
+@pytest.mark.parametrize("name", ["dem", "../demo", "", "a" * 5000, "~nobody-at-all/x"])
+def test_an_unknown_name_is_refused(name):
+    for command in ("down", "logs", "verify"):
+        refused = ktctl(command, name, "--json")
+        assert (refused.status, finding_ids(refused)) == (1, ["no-such-deployment"])

@@ -1,0 +1,138 @@
+"""The lock file, with the real bundled backend on a tiny model from a hub."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from ktctl.backends.bundled.backend import Bundled
+from ktctl.backends.children import run_child
+from ktctl.backends.llamacpp.rules import NOT_FOUND
+from ktctl.deploy.lifecycle import record_lock
+from ktctl.deploy.planning import plan_profile
+from tests.support.checkpoints import write_checkpoint
+from tests.support.cli import ktctl
+from tests.support.deployments import Site, finding_ids
+from tests.support.hub import mock_hub
+
+REPO = "test/tiny"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with mock_hub(monkeypatch, tmp_path) as hub:
+        hub.add(REPO, write_checkpoint(tmp_path / "first"))
+        yield hub
+
+
+@pytest.fixture
+def pulled(hub, tmp_path):
+    settings = {"backend": "bundled", "goal": "speed", "context": 256, "resources": {"gpus": []}}
+    site = Site(tmp_path, "tiny", model=REPO, verify={"known_answer": False}, **settings)
+    result = ktctl("pull", site.profile)
+    assert result.status == 0, result.stderr
+    return site
+
+
+def read(site):
+    return json.loads(site.lock.read_text())
+
+
+def rewrite(site, **fields):
+    site.lock.write_text(json.dumps(read(site) | fields))
+
+
+def test_after_pull_up_needs_no_hub_and_guards_its_weights(pulled, hub):
+    asked, lock = len(hub.requests), pulled.lock.read_text()
+    started = ktctl("up", pulled.profile, "-d", "--locked", "--json")
+    assert started.status == 0, started.stdout
+    assert finding_ids(started).count("known-answer-skipped") == 1
+    assert (len(hub.requests), pulled.lock.read_text()) == (asked, lock)
+    assert ktctl("verify", "tiny", "--full").status == 0
+
+    removal = ("weights", "rm", read(pulled)["conversion"], "--yes")
+    assert ktctl(*removal).status == 1
+    assert ktctl("down", "tiny").status == 0
+    assert ktctl(*removal).status == 0
+
+
+def test_a_moved_branch_is_followed_only_on_update(pulled, hub, tmp_path):
+    first = read(pulled)["model_commit"]
+    second = hub.add(REPO, write_checkpoint(tmp_path / "second", seed=1))
+    assert ktctl("plan", pulled.profile, "--update").status == 0  # the cache now knows the new commit
+    pulled.edit(context=128)
+    assert ktctl("pull", pulled.profile).status == 0
+    assert (read(pulled)["model_commit"], read(pulled)["placement"]["context"]) == (first, 128)
+    assert ktctl("pull", pulled.profile, "--update").status == 0
+    assert read(pulled)["model_commit"] == second != first
+
+
+def test_pins_beat_the_lock_and_the_lock_beats_auto(pulled):
+    def chunk(*flags):
+        return ktctl("plan", pulled.profile, "--json", *flags).json["placement"]["chunk_size"]
+
+    auto = chunk()
+    rewrite(pulled, placement=read(pulled)["placement"] | {"chunk_size": 48})
+    pulled.edit(server={"port": pulled.port + 1})
+    assert (chunk(), chunk("--update")) == (48, auto)
+    pulled.edit(placement={"chunk_size": 64})
+    assert chunk() == 64
+
+
+def test_what_tune_found_is_kept_until_the_profile_changes(pulled):
+    planned = plan_profile(pulled.profile)
+    record_lock(planned.plan, planned.profile, {"decode_tok_s": 50.0})
+    assert ktctl("pull", pulled.profile).status == 0
+    assert read(pulled)["tuning"] == {"decode_tok_s": 50.0}
+    pulled.edit(context=128)
+    assert ktctl("pull", pulled.profile).status == 0
+    assert read(pulled)["tuning"] is None
+
+
+def test_locked_fails_on_any_drift(pulled):
+    def assert_drift(words):
+        refused = ktctl("up", pulled.profile, "-d", "--locked", "--json")
+        assert (refused.status, finding_ids(refused)) == (1, ["lock-drift"])
+        assert words in refused.stdout
+
+    good = read(pulled)
+    rewrite(pulled, machine="another")
+    assert_drift("machine: another")
+    rewrite(pulled, **good | {"backend_version": "0.0.1"})
+    assert_drift("runtime.version: 0.0.1")
+    rewrite(pulled, **good)
+    pulled.edit(context=128)
+    assert_drift("context: 256 -> 128")
+    assert read(pulled) == good
+    pulled.lock.unlink()
+    assert_drift("does not exist")
+    assert ktctl("up", pulled.profile, "--locked", "--update").status == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "finding", "update_mends"),
+    [
+        ({"conversion": "tiny-int4-in-an-older-format"}, "locked-weights-differ", True),
+        ({"placement": {"method": 4}}, "damaged-record", True),
+        ({"backend": "another"}, "damaged-record", True),
+        ({"format_version": 99}, "newer-format", False),
+    ],
+)
+def test_a_lock_that_cannot_be_followed(pulled, fields, finding, update_mends):
+    rewrite(pulled, **fields)
+    assert finding_ids(ktctl("pull", pulled.profile, "--json"))[0] == finding
+    assert ktctl("pull", pulled.profile, "--update", "--json").json["ok"] == update_mends
+
+
+def test_a_failed_conversion_is_diagnosed_while_the_old_server_runs_on(pulled, monkeypatch):
+    def killed(*_):
+        program = f"import os; os.kill(os.getpid(), {signal.SIGKILL.value})"
+        run_child([sys.executable, "-c", program], "Converting", NOT_FOUND)
+
+    assert ktctl("up", pulled.profile, "-d").status == 0
+    old = pulled.processes()
+    monkeypatch.setattr(Bundled, "prepare_weights", killed)
+    pulled.edit(placement={"method": "int8"})
+    assert ktctl("up", pulled.profile, "-d", "--json").json["findings"][0]["kind"] == "host-oom"
+    assert pulled.processes() == old

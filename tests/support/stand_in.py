@@ -1,0 +1,172 @@
+"""A server that answers like llama-server without a model, and goes wrong in whatever ways it is told to.
+
+It needs only the standard library, so that it starts at once. As a process it reads its faults from the JSON
+file that STAND_IN_FAULTS names, anew for each request.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import zlib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+_KNOWLEDGE = {
+    "France": "Paris",
+    "Monday": "Tuesday",
+    "7 + 5": "12",
+    "planet": "Jupiter",
+    "Romeo": "Shakespeare",
+}
+_LONG = 600  # tokens, of four characters each
+
+
+class StandIn(ThreadingHTTPServer):
+    def __init__(self, faults, port=0, context=4096, key=None):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.faults, self.context, self.key = faults, context, key
+        self.requests, self.cached, self.long_prompts = [], "", 0
+
+    def handle_error(self, *_):
+        """A client may leave early."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        print("GET", self.path)
+        self.answer(503 if self.server.faults().get("loading") else 200, {})
+
+    def do_POST(self):
+        server, self.faults = self.server, self.server.faults()
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length") or 0)) or "{}")
+        server.requests.append((self.path, body))
+        prompt = body.get("prompt") or " ".join(message["content"] for message in body.get("messages", ()))
+        if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
+            self.refuse(401, "Invalid API Key")
+        elif self.path == "/flush_cache":
+            server.cached = ""
+            self.answer(200, {})
+        elif self.faults.get("crash_on_request"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif self.faults.get("hang_on_request"):
+            time.sleep(600)
+        elif len(prompt) // 4 > self.faults.get("context", server.context):
+            self.refuse(400, "the request exceeds the available context size")
+        elif "tools" in body and self.faults.get("tools") == "unsupported":
+            self.refuse(400, "no tools")
+        elif "messages" in body and self.faults.get("no_template"):
+            self.refuse(400, "the model has no chat template")
+        else:
+            self.generate(body, prompt)
+
+    def generate(self, body, prompt):
+        server = self.server
+        reuses = body.get("cache_prompt", True) or self.faults.get("always_caches")
+        shorter, longer = sorted((server.cached, prompt), key=len)
+        cached = len(shorter) // 4 if reuses and longer.startswith(shorter) else 0
+        server.cached = prompt
+        if "logprobs" in body:
+            choices = self.sample(prompt, cached)
+        else:
+            deltas = self.call_tool(body) if "tools" in body else self.know(prompt, body)
+            choices = [{"delta": delta} for delta in deltas]
+        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": len(choices)}
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        events = [{"choices": [choice]} for choice in choices]
+        if not self.faults.get("breaks_off"):
+            events += [{"choices": [{"finish_reason": "stop"}]}, {"choices": [], "usage": usage}]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write("".join(f": ping\n\ndata: {json.dumps(event)}\n\n" for event in events).encode())
+
+    def sample(self, prompt, cached):
+        server, faults = self.server, self.faults
+        is_long = len(prompt) // 4 > _LONG
+        server.long_prompts += is_long
+        wrong = (
+            (is_long and server.long_prompts == faults.get("wrong_on_long_run"))
+            or (cached and faults.get("wrong_when_cached"))
+            or (not is_long and server.long_prompts and faults.get("wrong_after_long"))
+        )
+        shift = faults.get("shift", 0) if wrong else 0
+        seed = zlib.crc32(prompt.encode()) + bool(wrong and not shift)
+        choices = []
+        for place in range(6):
+            word = f" w{(seed + place) % 97}"
+            top = {word: None if faults.get("nan") else -0.5 - shift, " and": -3.0 - shift}
+            logprobs = {"tokens": [word], "token_logprobs": [top[word]], "top_logprobs": [top]}
+            choices.append({"text": word, "logprobs": logprobs})
+        return choices
+
+    def know(self, prompt, body):
+        faults = self.faults
+        forgets = faults.get("forgets", [])
+        known = [answer for cue, answer in _KNOWLEDGE.items() if cue in prompt and cue not in forgets]
+        babbles = faults.get("babbles") or len(prompt) // 4 > faults.get("babbles_beyond", 1e9)
+        turns = f"That makes {len(body.get('messages', ()))}."
+        text = faults.get("says") or ("the the the" if babbles else known[0] if known else turns)
+        thoughts = [{"reasoning_content": "Let me think."}] if faults.get("thinks") else []
+        return [*thoughts, {"content": text[:2]}, {"content": text[2:]}]
+
+    def call_tool(self, body):
+        manner = self.faults.get("tools")
+        if body["messages"][-1]["role"] == "tool" or manner == "ignored":
+            return [{"content": "It is clear."}]
+        if manner == "nameless":
+            return [{"content": '<tool_call>[{"arguments": {"city": "Lisbon"}}]'}]
+        if manner == "unparsed":
+            return [{"content": '<tool_call>{"name": "get_weather"}</tool_call>'}]
+        pieces = ['{"city": ', '"Lisbon"' if manner == "malformed" else '"Lisbon"}']
+        calls = [{"id": "c1", "function": {"name": "get_weather"}}]
+        calls += [{"function": {"arguments": piece}} for piece in pieces]
+        return [{"tool_calls": [{"index": 0, **call}]} for call in calls]
+
+    def refuse(self, status, message):
+        self.answer(status, {"error": {"message": message}})
+
+    def answer(self, status, document):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(document).encode())
+
+
+def write_binary(path):
+    """What ktctl asks a binary before it plans, the shell answers."""
+    path.write_text(
+        '#!/bin/sh\ncase "$*" in\n'
+        "--help) printf -- '--port PORT\\n--ctx-size N\\n';;\n"
+        "--version) echo 'version: 9300 (abcdef0)';;\n"
+        "*none.gguf*) ;;\n"
+        f'*) exec "{sys.executable}" -IS -u "{__file__}" "$@";;\nesac\n'
+    )
+    path.chmod(0o755)
+    return path
+
+
+def main():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--ctx-size", type=int)
+    arguments, _ = parser.parse_known_args()
+
+    def faults():
+        return json.loads(Path(os.environ["STAND_IN_FAULTS"]).read_text())
+
+    key = os.environ.get("LLAMA_API_KEY")
+    print(f"api_key={key}", faults().get("logs", ""), sep="\n")
+    if faults().get("has_worker"):
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+    if status := faults().get("exits"):
+        os.kill(os.getpid(), -status) if status < 0 else sys.exit(status)
+    StandIn(faults, arguments.port, arguments.ctx_size, key).serve_forever()
+
+
+if __name__ == "__main__":
+    main()
