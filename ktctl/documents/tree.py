@@ -79,10 +79,11 @@ class Document:
         """The line of a key, or of the nearest one above it that the file has."""
         node, line = self.root, self.root.line
         for key in keys:
-            if node.entries and isinstance(key, str) and key in node.entries:
-                node, line = node.entries[key].value, node.entries[key].key.line
+            if entry := (node.entries or {}).get(str(key)):
+                node, line = entry.value, entry.key.line
             elif node.items and isinstance(key, int) and key < len(node.items):
-                node, line = node.items[key], node.items[key].line
+                node = node.items[key]
+                line = node.line
             else:
                 break
         return line

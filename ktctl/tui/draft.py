@@ -35,7 +35,7 @@ class Draft:
 
     @property
     def model(self) -> str | None:
-        return self.changes.get("model", self.saved and self.saved.model)
+        return self.changes.get("model") or (self.saved.model if self.saved else None)
 
     @property
     def path(self) -> Path:

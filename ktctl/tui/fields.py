@@ -32,10 +32,14 @@ class Field(Horizontal):
         """Display what the planner made of `auto`."""
 
 
+class ValueBox(Input):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "submit", "Review")]
+
+
 class TypedField(Field):
     def compose(self) -> ComposeResult:
         yield from super().compose()
-        yield Input(placeholder="auto", compact=True, max_length=32)
+        yield ValueBox(placeholder="auto", compact=True, max_length=32)
 
     def show(self, value: Any) -> None:
         box = self.query_one(Input)

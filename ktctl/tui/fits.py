@@ -11,8 +11,9 @@ from ktctl.backends.inventory import Inventory
 from ktctl.deploy.planning import gather_inventory
 from ktctl.findings import Kind, KtctlError
 from ktctl.machine import Machine
-from ktctl.model import ModelFacts, catalogue
+from ktctl.model import ModelFacts, Source, catalogue
 from ktctl.model.describe import cached_models, describe_model
+from ktctl.model.hub.cache import repo_folder
 from ktctl.planner import Plan, make_plan
 from ktctl.profile import Profile
 from ktctl.tui.render import format_parameters, format_rate, plain
@@ -82,13 +83,12 @@ class Fit:
 
 def survey_catalogue(machine: Machine) -> Iterator[Fit]:
     """Needs no network."""
-    inventory = None
-    for entry in catalogue.entries():
-        if entry.about:
-            profile = Profile.check({"model": entry.id})
-            # Nothing of a catalogued model is on the box, so one look serves them all.
-            inventory = inventory or _without_ports(gather_inventory(profile, machine, entry.facts))
-            yield Fit(make_plan(profile, machine, entry.facts, inventory), entry.about)
+    listed = [entry for entry in catalogue.entries() if entry.about]
+    # None of them counts as being on the box, so one look at it serves them all.
+    any_model = replace(listed[0].facts, source=Source(folder=repo_folder(listed[0].id).parent))
+    inventory = _without_ports(gather_inventory(Profile.check({"model": listed[0].id}), machine, any_model))
+    for entry in listed:
+        yield Fit(make_plan(Profile.check({"model": entry.id}), machine, entry.facts, inventory), entry.about)
 
 
 def survey_disk(machine: Machine) -> Iterator[Fit]:

@@ -10,6 +10,7 @@ from ktctl.findings import Finding, Severity
 from ktctl.machine import Machine, report
 from ktctl.planner import Plan
 from ktctl.planner.capacity import Demand, demands
+from ktctl.planner.rules import VRAM_SHORT
 from ktctl.tui.render import SEVERITY_STYLES, format_rate, plain, usage_bar
 from ktctl.units import format_bytes, format_duration
 
@@ -47,7 +48,7 @@ def plan_view(plan: Plan, width: int) -> RenderableType:
     how = f"{plan.placement.method} on {plan.backend}"
     rows = [*_gauges(plan, max(4, width - _LABEL_CELLS - _AMOUNT_CELLS)), *(_speeds(plan) if plan.ok else ())]
     parts: list[RenderableType] = [
-        Text.assemble(verdict, plain(f"  {how}" if plan.ok else f"  nearest: {how}")),
+        Text.assemble(verdict, plain(f" as {how}")),
         "",
         _grid((Text(label.ljust(_LABEL_CELLS - 1), "bold"), value) for label, value in rows),
     ]
@@ -67,9 +68,9 @@ def _gauges(plan: Plan, cells: int) -> Iterator[tuple[str, Text]]:
     yield "RAM", _gauge(ram, cells)
     if nodes:
         yield "Node", _gauge(max(nodes, key=lambda node: node.needed - node.available), cells)
-    for demand in others:
-        if demand.place.startswith("VRAM"):
-            yield "VRAM", _gauge(demand, cells)
+    cards = [share.gpu.index for share in plan.case.share.gpus if plan.ledger.vram.get(share.gpu.index)]
+    for index, demand in zip(cards, (demand for demand in others if demand.rule is VRAM_SHORT), strict=True):
+        yield f"VRAM {index}" if len(plan.case.machine.gpus) > 1 else "VRAM", _gauge(demand, cells)
     if disks := [demand for demand in others if demand.is_disk]:
         yield from (("Disk", _gauge(demand, cells)) for demand in disks)
     else:

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import ClassVar
 
+from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 from textual import work
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
+from textual.color import Color
 from textual.widgets import ContentSwitcher, Footer, Static
 
 from ktctl.findings import KtctlError
@@ -25,6 +27,10 @@ from ktctl.tui.views import findings_view
 # Each step, with the widget that has the focus when it opens.
 _STEPS = {"machine": "#hardware", "model": "Input", "plan": "#goal", "review": "#save"}
 
+# All light, so that red is still legible once NO_COLOR has turned it grey.
+_COLOURS = ("#787c99", "#ff8fa3", "#9ece6a", "#e0af68", "#7aa2f7", "#bb9af7", "#7dcfff", "#c0caf5")
+_PALETTE = TerminalTheme((26, 27, 38), (192, 202, 245), [Color.parse(colour).rgb for colour in _COLOURS])
+
 
 class Wizard(App[ReviewStep.Saved | KtctlError]):
     """Returns what was saved, the error that stopped it, or None if the person quit."""
@@ -33,7 +39,7 @@ class Wizard(App[ReviewStep.Saved | KtctlError]):
     CSS_PATH = "wizard.tcss"
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "back", "Back"),
+        Binding("escape", "step_back", "Back"),
         Binding("ctrl+c", "quit", "Quit", priority=True),
     ]
 
@@ -53,14 +59,14 @@ class Wizard(App[ReviewStep.Saved | KtctlError]):
         yield Footer()
 
     def on_mount(self) -> None:
-        self.theme = "tokyo-night"
+        self.theme, self.ansi_theme_dark = "tokyo-night", _PALETTE
         self._open("machine")
         self._survey()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "back" or self.step != "machine"
+        return action != "step_back" or self.step != "machine"
 
-    def action_back(self) -> None:
+    def action_step_back(self) -> None:
         self.workers.cancel_group(self, "look-up")
         steps = list(_STEPS)
         self._open(steps[steps.index(self.step) - 1])

@@ -6,6 +6,7 @@ from functools import wraps
 from pathlib import Path
 
 import pytest
+from textual.events import Key
 
 from ktctl.machine import Disk
 from ktctl.profile import load_profile
@@ -74,6 +75,13 @@ class Person:
             await self.pilot.press(*([text] if text in KEYS else text))
         await self.wait()
 
+    async def type_at_once(self, text):
+        """As a paste or a slow link delivers it, with Enter at the end."""
+        for key in (*(Key(letter, letter) for letter in text), Key("enter", "\r")):
+            self.wizard.post_message(key)
+        await self.wait()
+        await self.wait()
+
     @property
     def lines(self):
         return [strip.text for strip in self.wizard.screen._compositor.render_strips()]
@@ -121,6 +129,17 @@ async def test_the_plan_follows_each_change_and_only_choices_are_saved():
         "placement:",
         "  threads: 12             # CPU worker threads, over all pools",
     ]
+
+
+@synchronous
+async def test_enter_does_not_overtake_what_was_typed():
+    async with Person() as person:
+        await person.press("enter")
+        await person.type_at_once("coder")
+        await person.press("down")
+        await person.type_at_once("4096")
+        assert person.line(f"model: {CODER}")
+        assert person.line("context: 4096")
 
 
 @synchronous

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from rich.console import RenderableType
 from rich.text import Text
+from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
@@ -17,17 +18,28 @@ from ktctl.tui.fits import COLUMNS, Fit, recommend
 from ktctl.tui.render import format_parameters, plain
 
 _NAME_CELLS = 34
+_WIDE = 124  # room for what each model is good for
 
 
-class ModelStep(Vertical):
+class SearchBox(Input):
+    # Bound here, not with priority above, so that they wait their turn behind what was typed before them.
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "choose", "Plan this model", priority=True),
-        Binding("up", "move(-1)", "Select", key_display="↑↓", priority=True),
+        Binding("enter", "submit", "Plan this model"),
+        Binding("up", "move(-1)", "Select", key_display="↑↓"),
         Binding("down", "move(1)", show=False),
         Binding("pageup", "move(-10)", show=False),
         Binding("pagedown", "move(10)", show=False),
     ]
 
+    @dataclass
+    class Moved(Message):
+        rows: int
+
+    def action_move(self, rows: int) -> None:
+        self.post_message(self.Moved(rows))
+
+
+class ModelStep(Vertical):
     @dataclass
     class Chosen(Message):
         model: str
@@ -40,7 +52,7 @@ class ModelStep(Vertical):
         self._recommended: Fit | None = None
         self._rows: list[Fit | str] = []  # text stands for a model to look up
         self._picked: str | None = current
-        self._search = Input(placeholder="Search, or type a Hub id or a folder", select_on_focus=False)
+        self._search = SearchBox(placeholder="Search, or type a Hub id or a folder", select_on_focus=False)
         self._table: DataTable[Text] = DataTable(cursor_type="row", classes="panel")
         self._detail = Static(id="detail")
 
@@ -68,14 +80,16 @@ class ModelStep(Vertical):
     def on_data_table_row_highlighted(self) -> None:
         self._describe()
 
-    def on_data_table_row_selected(self) -> None:
-        self.action_choose()
+    def on_resize(self) -> None:
+        self._fill()
 
-    def action_move(self, rows: int) -> None:
-        self._table.move_cursor(row=max(0, min(self._table.cursor_row + rows, len(self._rows) - 1)))
+    def on_search_box_moved(self, event: SearchBox.Moved) -> None:
+        self._table.move_cursor(row=max(0, min(self._table.cursor_row + event.rows, len(self._rows) - 1)))
         self._picked = _id_of(self._rows[self._table.cursor_row]) if self._rows else None
 
-    def action_choose(self) -> None:
+    @on(Input.Submitted)
+    @on(DataTable.RowSelected)
+    def _choose(self) -> None:
         if self._rows:
             row = self._rows[self._table.cursor_row]
             self._picked = _id_of(row)
@@ -92,7 +106,7 @@ class ModelStep(Vertical):
         is_listed = other.lower() in (fit.id.lower() for fit in matches)
         self._rows = [*matches, *([other] if other and not is_listed else ())]
         self._table.clear(columns=True)
-        self._table.add_columns(*COLUMNS)
+        self._table.add_columns(*self._columns)
         self._table.add_rows(map(self._cells, self._rows))
         ids = [_id_of(row).lower() for row in self._rows]
         best = recommend(matches)
@@ -104,11 +118,13 @@ class ModelStep(Vertical):
         if isinstance(row, str):
             cells = [Text("?"), plain(row if len(row) <= _NAME_CELLS else f"…{row[1 - _NAME_CELLS :]}")]
         else:
-            cells = row.cells(row is self._recommended, row.id.rpartition("/")[2])
-        cells[1].truncate(
-            max(_NAME_CELLS, min(self.app.size.width // 2 - 6, 48)), overflow="ellipsis", pad=True
-        )
-        return cells + [Text()] * (len(COLUMNS) - len(cells))
+            cells = [*row.cells(row is self._recommended, row.id.rpartition("/")[2]), Text(row.about, "dim")]
+        cells[1].truncate(_NAME_CELLS, overflow="ellipsis", pad=True)
+        return (cells + [Text()] * len(COLUMNS))[: len(self._columns)]
+
+    @property
+    def _columns(self) -> Sequence[str]:
+        return (*COLUMNS, "For") if self.app.size.width >= _WIDE else COLUMNS
 
     def _describe(self) -> None:
         row = self._rows[self._table.cursor_row] if self._rows else None

@@ -23,7 +23,7 @@ from ktctl.tui.views import findings_view, plan_view
 
 class PlanStep(Vertical):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "finish", "Review", priority=True),
+        Binding("enter", "finish", "Review"),
         Binding("up", "app.focus_previous", "Field", key_display="↑↓", priority=True),
         Binding("down", "app.focus_next", show=False, priority=True),
         Binding("pageup", "scroll_outcome(-1)", show=False, priority=True),
@@ -53,7 +53,10 @@ class PlanStep(Vertical):
 
     def on_mount(self) -> None:
         self.query_one("#form").border_title = "Your choices"
-        self._outcome.border_subtitle = "PgDn for more"
+        self.watch(self._outcome, "show_vertical_scrollbar", self._hint_at_more)
+
+    def _hint_at_more(self, overflows: bool) -> None:
+        self._outcome.border_subtitle = "PgDn for more" if overflows else ""
 
     def begin(self, draft: Draft, subject: Subject) -> None:
         self._subject, self.plan = subject, None
@@ -71,6 +74,9 @@ class PlanStep(Vertical):
             self._replan()
         event.field.set_class(event.field in self._mistakes, "mistaken")
         self._explain()
+
+    def on_input_submitted(self) -> None:
+        self.action_finish()
 
     def on_descendant_focus(self) -> None:
         self._explain()

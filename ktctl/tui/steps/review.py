@@ -48,7 +48,7 @@ class ReviewStep(Vertical):
         with Horizontal(id="destination"):
             yield from (Label("File"), self._file)
         with Horizontal(id="buttons"):
-            yield Button("Save", id="save", variant="primary")
+            yield Button("Save", id="save")
             yield Button("Save and launch", id="launch")
 
     def begin(self, draft: Draft, plan: Plan) -> None:
