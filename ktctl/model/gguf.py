@@ -41,7 +41,7 @@ class GgufSummary:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "GgufSummary":
-        contents = {
+        contents: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value
             for key, value in record["contents"].items()
         }

@@ -14,9 +14,7 @@ Floats = NDArray[np.float32]
 
 _READ_BYTES = 8 << 20
 _BYTES = np.arange(256, dtype=np.uint8)
-_FP8_VALUES = {
-    dtype: _BYTES.view(dtype).astype(np.float32) for dtype in map(DTYPES.get, ("F8_E4M3", "F8_E5M2"))
-}
+_FP8_VALUES = {DTYPES[name]: _BYTES.view(DTYPES[name]).astype(np.float32) for name in ("F8_E4M3", "F8_E5M2")}
 _FP4_VALUES = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _FP4_PAIRS = np.stack([_FP4_VALUES[_BYTES & 15], _FP4_VALUES[_BYTES >> 4]], axis=1)
 
@@ -90,7 +88,7 @@ class Fp8(Matrix):
 
     def _values(self, start: int, stop: int) -> Floats:
         codes, scales, group = self._scaled_codes(start, stop)
-        return _scale(_FP8_VALUES[self._dtype][codes], scales, group)
+        return _scale(_FP8_VALUES[self._dtype].take(codes), scales, group)
 
     def _codes(self, start: int, stop: int) -> Fp8Rows | None:
         return self._scaled_codes(start, stop) if self._dtype == DTYPES["F8_E4M3"] else None
@@ -192,8 +190,8 @@ class RowSlice(Matrix):
 
     def _codes(self, start: int, stop: int) -> Fp8Rows | None:
         if rows := self._whole.fp8(*self._span(start, stop)):
-            codes, scales = (np.ascontiguousarray(part[:: self._step]) for part in rows[:2])
-            return Fp8Rows(codes, scales, rows.group_columns)
+            codes, scales = rows.codes[:: self._step], rows.scales[:: self._step]
+            return Fp8Rows(np.ascontiguousarray(codes), np.ascontiguousarray(scales), rows.group_columns)
         return None
 
 
@@ -226,14 +224,19 @@ def _widen_scales(scales: NDArray[Any]) -> Floats:
 
 
 def _scale(values: Floats, scales: Floats, group: int) -> Floats:
-    values *= np.repeat(scales, group, axis=1)[:, : values.shape[1]]
+    """In place. A short last group takes the last scale."""
+    whole, short = divmod(values.shape[1], group)
+    grouped = values[:, : whole * group].reshape(len(values), whole, group)
+    grouped *= scales[:, :whole, None]
+    if short:
+        values[:, -short:] *= scales[:, -1:]
     return values
 
 
 def _nibbles(words: NDArray[Any]) -> NDArray[np.uint8]:
     """Each row's 4-bit values, lowest first."""
-    data = np.ascontiguousarray(words).view(np.uint8)
-    return np.stack([data & 15, data >> 4], axis=2).reshape(len(data), 2 * data.shape[1])
+    pairs = np.ascontiguousarray(words).view(np.uint8).astype("<u2")
+    return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 
 
 def _group_of_each_column(

@@ -14,6 +14,7 @@ from ktctl.model.reading import ReadAt
 from ktctl.model.rules import HUB_DENIED, HUB_OFFLINE, HUB_RATE_LIMIT, HUB_UNREACHABLE, MODEL_NOT_FOUND
 
 T = TypeVar("T")
+TransportError = httpx.HTTPError
 
 FIRST_PAUSE = 1.0  # seconds; it doubles with each failure in a row
 LONGEST_PAUSE = 300.0  # the hub's rate limits are counted over five minutes
@@ -59,7 +60,7 @@ def request(
     except (httpx.LocalProtocolError, UnicodeEncodeError):
         # The library's message would quote the token.
         raise KtctlError(HUB_DENIED.finding("HF_TOKEN holds characters that a token cannot.")) from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (TransportError, httpx.InvalidURL) as error:
         reason = f"nothing came for {timeout:g} s" if isinstance(error, httpx.ReadTimeout) else error
         raise PassingError(
             HUB_UNREACHABLE.finding(f"Could not get {what} from {hub_name()}: {reason}.")

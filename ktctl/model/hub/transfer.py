@@ -141,7 +141,7 @@ class Transfer:
         self._stage.detail(f"{self._file.name}, in one piece")
         try:
             hf_hub_download(self._repo, self._file.name, revision=self._commit, force_download=True)
-        except (OSError, RuntimeError, ValueError, http.httpx.HTTPError) as error:
+        except (OSError, RuntimeError, ValueError, http.TransportError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
             raise KtctlError(HUB_UNREACHABLE.finding(f"Could not get {self._what}: {error}")) from error
