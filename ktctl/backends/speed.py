@@ -6,41 +6,41 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class SpeedConstants:
     memory_share: float  # of the RAM's sustained bandwidth
-    core_gb_s: float  # weights that one core can read and multiply by a single token
+    core_gb_s: float  # weights that one Xeon core can read and multiply by a single token
     cpu_layer_us: float  # barriers and hand-over, for each layer with work on the CPU
     gpu_layer_us: float  # small kernels, for each layer on a GPU
-    int8_gflops: float  # one AVX-512 core on a long prompt, multiplying in int8
+    int8_gflops: float  # one such core on a long prompt, multiplying in int8
     float_gflops: float  # the same in floating point
     link_share: float  # of the PCIe rate, when experts stream to a GPU
     amx_int8_gflops: float = 0
     amx_float_gflops: float = 0
     further_socket_share: float = 1  # what each socket after the first adds to the bandwidth
     decode_spread: float = 1.4  # a range runs from the prediction over this to the prediction times this
-    prefill_spread: float = 2
+    prefill_spread: float = 1.8
 
 
 # From scripts/fit_speed.py.
 FITTED = {
     "ktransformers": SpeedConstants(
-        memory_share=0.7,
-        core_gb_s=7,
-        cpu_layer_us=60,
-        gpu_layer_us=100,
-        int8_gflops=80,
-        float_gflops=50,
-        link_share=0.7,
+        memory_share=0.75,
+        core_gb_s=4.7,
+        cpu_layer_us=80,
+        gpu_layer_us=97,
+        int8_gflops=91,
+        float_gflops=25,
+        link_share=0.47,
         amx_int8_gflops=400,
         amx_float_gflops=240,
-        further_socket_share=0.7,
+        further_socket_share=0.21,
     ),
     "llama.cpp": SpeedConstants(
-        memory_share=0.8,
-        core_gb_s=10,
-        cpu_layer_us=100,
-        gpu_layer_us=120,
-        int8_gflops=100,
-        float_gflops=50,
-        link_share=0.5,
-        further_socket_share=0.3,
+        memory_share=0.62,
+        core_gb_s=8.7,
+        cpu_layer_us=60,
+        gpu_layer_us=98,
+        int8_gflops=110,
+        float_gflops=45,
+        link_share=0.45,
+        further_socket_share=0.29,
     ),
 }

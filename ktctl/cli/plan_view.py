@@ -13,6 +13,7 @@ from ktctl.cli import output
 from ktctl.deploy.settings import Change
 from ktctl.planner import Plan
 from ktctl.planner.capacity import Demand, demands
+from ktctl.planner.rules import CONVERSION_RAM_SHORT
 from ktctl.planner.secrets import without_secrets
 from ktctl.tui.render import format_parameters, format_rate, plain, usage_bar
 from ktctl.units import format_bytes, format_duration
@@ -55,7 +56,8 @@ def print_changes(changes: Sequence[Change], console: Console) -> None:
 
 def _heading(plan: Plan) -> Text:
     model = plan.case.model
-    size = f"{format_parameters(model.parameters.total)} parameters, {format_parameters(model.active_parameters)} active"
+    stored, active = map(format_parameters, (model.parameters.total, model.active_parameters))
+    size = f"{stored} parameters, {active} active"
     verdict = ("can run", "bold green") if plan.ok else ("cannot run", "bold red")
     name = plain(plan.case.profile.name, "bold")
     return Text.assemble(name, " ", verdict, ": ", plain(model.source.name), (f" ({size})", "dim"))
@@ -70,7 +72,7 @@ def _choices(plan: Plan) -> Iterator[Sequence[Text]]:
 
 
 def _memory(plan: Plan) -> Iterator[Sequence[Text]]:
-    every = [demand for demand in demands(plan.case, plan.ledger) if demand.needed]
+    every = [demand for demand in demands(plan.case, plan.ledger) if _is_worth_a_bar(demand, plan)]
     # Of nodes, and of GPUs with the same load, one stands for all.
     nodes = [demand for demand in every if demand.is_node]
     fullest = max(nodes, key=lambda demand: demand.needed - demand.available, default=None)
@@ -86,6 +88,10 @@ def _memory(plan: Plan) -> Iterator[Sequence[Text]]:
         state = f"{format_bytes(missing)} still to write; free space not checked" if missing else "all there"
         yield plain("Disk"), plain(format_bytes(plan.ledger.disk_bytes), "bold"), plain(state, "dim")
         yield from _items(Item(item.name, item.size) for item in plan.ledger.disk)
+
+
+def _is_worth_a_bar(demand: Demand, plan: Plan) -> bool:
+    return demand.needed > (plan.ledger.ram_bytes if demand.rule is CONVERSION_RAM_SHORT else 0)
 
 
 def _items(items: Iterable[Item]) -> Iterator[Sequence[Text]]:
@@ -138,7 +144,10 @@ def _command(plan: Plan, width: int) -> Text:
 def _section(title: str, body: RenderableType | None, console: Console) -> None:
     console.print(Text(f"\n{title}", "bold"))
     if body is not None:
-        console.print(Padding(body, (0, 0, 0, 2), expand=False))
+        for segments in console.render_lines(Padding(body, (0, 0, 0, 2)), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()  # Rich pads cells with spaces, which would be copied along
+            console.print(line)
 
 
 def _grid(rows: Iterable[Sequence[Text]], right_aligned: int | None = None) -> Table:

@@ -60,6 +60,9 @@ def check_set_up(backend: Backend, case: Case) -> Iterator[Finding]:
     yield from case.runtime.findings
     if case.existing:
         yield from case.existing.findings
+    elif owners := case.inventory.existing:
+        message = f"weights.path holds weights for {' or '.join(owners)}, which {backend.name} cannot read."
+        yield rules.WEIGHTS_UNUSABLE.finding(message)
     for argument in case.profile.extra_args:
         if flag := _planned_flag(backend, argument):
             key = backend.planned_flags[flag]

@@ -10,8 +10,8 @@ from ktctl.profile import Goal
 DEFAULT_BACKEND = "bundled"
 CLEARLY_FASTER = 1.25  # less than this is within the speed model's error
 
-# The most layer error of each grade: native, 8-bit, 4-bit. Beyond is coarse.
-_GRADES = (0, 0.03, 0.15)
+# The most layer error of each grade: native, 8 bits, 5 or 6, and 4. Beyond is coarse.
+_GRADES = (0, 0.03, 0.09, 0.18)
 _FOUR_BITS = 0.5
 _SIZE_FOR_ERROR = 1.2  # for speed, a tenth more error must save 12% of the bytes
 

@@ -1,5 +1,6 @@
 """What the hardware under a placement can do at best, with estimates for what a machine leaves unsaid."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,10 @@ _VECTOR_SHARE = {"avx512_vnni": 1.0, "avx_vnni": 0.7, "avx512bw": 0.6, "avx2": 0
 _SCALAR_SHARE = 0.1
 _EFFICIENCY_CORE, _SMT_SIBLING = 0.5, 0.15  # against a performance core
 
+# Against a Xeon's core, one of AMD's or a desktop's has a shorter way to memory and a higher clock.
+_FAST_CORE_NAMES = re.compile(r"amd|epyc|ryzen|threadripper|\bcore\b.{0,8}(i[3579]|ultra)", re.IGNORECASE)
+_FAST_CORE_READS, _FAST_CORE_ARITHMETIC = 2.5, 1.5
+
 _HBM_GB_S = {8.0: 1900, 9.0: 3350, 10.0: 8000}  # by compute capability
 _GDDR_GB_S_PER_GIB, _GDDR_LIMIT_GB_S, _GDDR7_LIMIT_GB_S = 40, 950, 1790
 _PCIE3_LANE_GB_S = 0.985
@@ -29,9 +34,9 @@ _PCIE3_LANE_GB_S = 0.985
 @dataclass(frozen=True)
 class CpuRates:
     memory_bytes_s: float  # sustained, of the nodes in use
-    cores: float  # in performance cores
+    reading_cores: float  # the workers' worth in Xeon cores with AVX-512 VNNI, on one token
+    multiplying_cores: float  # the same on many
     sockets: int
-    vector_share: float
     has_amx: bool
 
 
@@ -70,11 +75,15 @@ def cpu_rates(machine: Machine, pools: Sequence[Pool]) -> CpuRates:
             cores += (_EFFICIENCY_CORE if core.kind == "efficiency" else 1) + _SMT_SIBLING * (count - 1)
             sockets.add(core.socket)
         cores_of_nodes += len(node.cores) if busy else 0
+    cores = min(cores, machine.cpu.quota or cores)
+    vector_share = _by_isa(_VECTOR_SHARE, machine.cpu.isa, _SCALAR_SHARE)
+    is_fast = _FAST_CORE_NAMES.search(machine.cpu.model)
     return CpuRates(
         memory_bytes_s=memory_gb_s(machine) * GIGA * cores_of_nodes / machine.physical_cores,
-        cores=min(cores, machine.cpu.quota or cores),
+        # One token's time is about half waiting for memory, which narrower vectors do not lengthen.
+        reading_cores=cores * 2 / (1 + 1 / vector_share) * (_FAST_CORE_READS if is_fast else 1),
+        multiplying_cores=cores * vector_share * (_FAST_CORE_ARITHMETIC if is_fast else 1),
         sockets=len(sockets),
-        vector_share=_by_isa(_VECTOR_SHARE, machine.cpu.isa, _SCALAR_SHARE),
         has_amx="amx_int8" in machine.cpu.isa,
     )
 

@@ -159,13 +159,11 @@ class Search:
         if not placement.gpu_prefill_threshold:
             return attempt
         on_cpu = replace(timing, placement=replace(placement, gpu_prefill_threshold=0))
-        for tokens in self._thresholds:
-            if 0 < tokens <= placement.chunk_size and timing.prefill_seconds(tokens) < on_cpu.prefill_seconds(
-                tokens
-            ):
-                other = self._attempt(replace(placement, gpu_prefill_threshold=tokens))
-                return min(other, attempt, key=lambda each: each.distance)
-        return attempt
+        reachable = [tokens for tokens in self._thresholds if 0 < tokens <= placement.chunk_size]
+        paying = (n for n in reachable if timing.prefill_seconds(n) < on_cpu.prefill_seconds(n))
+        threshold = next(paying, max(reachable, default=placement.gpu_prefill_threshold))
+        other = self._attempt(replace(placement, gpu_prefill_threshold=threshold))
+        return min(other, attempt, key=lambda each: each.distance)
 
     def _fill_gpus(self, empty: Attempt) -> Attempt:
         """As many experts on the GPUs as fit, unless that breaks a rule."""

@@ -2,14 +2,15 @@
 
 import re
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ktctl.backends.interface import Launch
+if TYPE_CHECKING:
+    from ktctl.backends.interface import Launch
 
 HIDDEN = "***"
 
 _SECRET_NAME = re.compile(
-    r"(?:(?:api|access|secret|private|^|[-_])[-_]?keys?|(?:^|[-_])(?:token|pat)|secret|passw(?:or)?d|credentials?)$",
-    re.I,
+    r"(?:(?:^|[-_]|api)(?:keys?|token)|secret|passw(?:or)?d|credentials?)$", re.IGNORECASE
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]{1,512}@")
 
@@ -19,7 +20,7 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def without_secrets(launch: Launch) -> Launch:
+def without_secrets(launch: "Launch") -> "Launch":
     """Secret variables are left out, and secret arguments and logins in URLs are starred."""
     command, follows_secret = [], False
     for argument in launch.command:

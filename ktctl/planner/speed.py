@@ -123,14 +123,14 @@ class Timing:
         cpu, constants = self.cpu, self.constants
         sockets = (1 + (cpu.sockets - 1) * constants.further_socket_share) / cpu.sockets
         memory_rate = cpu.memory_bytes_s * sockets * constants.memory_share
-        core_rate = cpu.cores * constants.core_gb_s * GIGA * cpu.vector_share**0.5
+        core_rate = cpu.reading_cores * constants.core_gb_s * GIGA
         read_seconds: float = size * (memory_rate**-_KNEE + core_rate**-_KNEE) ** (1 / _KNEE)
         # `core_gb_s` already holds the first token's arithmetic.
         return read_seconds + flops * (tokens - 1) / tokens / self._matrix_flops
 
     @property
     def _vector_flops(self) -> float:
-        return self.cpu.cores * self.cpu.vector_share * GIGA
+        return self.cpu.multiplying_cores * GIGA
 
     @property
     def _matrix_flops(self) -> float:

@@ -24,7 +24,7 @@ from ktctl.weights.recipe import Recipe, conversion_name
 
 _CPU_CHUNKS = (512, 1024, 2048, 4096, 128)
 _GPU_CHUNKS = (8192, 4096, 2048, 1024, 512, 128)
-_THRESHOLDS = (0, 128, 256, 512, 1024, 2048, 4096)
+_THRESHOLDS = (0, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 class Bundled(Backend):

@@ -9,8 +9,8 @@ from ktctl.engine.layout import FP8_GROUP
 from ktctl.model import ModelFacts
 
 # One expert layer's relative error on Gaussian weights, as tests/backends/bundled measures it.
-_ROUNDING_ERROR = {"int4": 0.13, "int8": 0.015, "bf16": 0.004, "fp8": 0.0}
-_NOTES = {"int4": "Its layer error is about nine times int8's, for half the bytes."}
+_ROUNDING_ERROR = {"int4": 0.146, "int8": 0.022, "bf16": 0.004, "fp8": 0.0}
+_NOTES = {"int4": "Its layer error is about six times int8's, for half the bytes."}
 
 
 def holds_fp8(model: ModelFacts) -> bool:

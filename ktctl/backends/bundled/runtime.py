@@ -1,7 +1,7 @@
 """The interpreter that runs the engine.
 
-The native runner needs only ktctl's own. The torch runner takes that one too if it has torch; otherwise it gets
-an environment on the same Python, into which this ktctl is linked. ktctl is never installed by name.
+The native runner needs only ktctl's own. The torch runner takes that one too if it has torch; otherwise it
+gets an environment on the same Python, into which this ktctl is linked. It is never installed by name.
 """
 
 import hashlib

@@ -1,0 +1,125 @@
+"""Which interpreter runs the torch runner, and how ktctl gets into it."""
+
+import subprocess
+import sys
+import tomllib
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import ktctl
+from ktctl.backends import get_backend
+from ktctl.backends.bundled import runtime
+from ktctl.backends.bundled.runtime import TORCH_REQUIREMENTS, Torch, find_torch
+from ktctl.backends.inventory import Inventory
+from ktctl.profile import Profile
+from ktctl.progress import Progress
+from tests.support.machines import RTX_4090, make_machine
+from tests.support.plans import DEEPSEEK_V32, QWEN_30B, errors, plan_of
+
+BUNDLED = get_backend("bundled")
+PACKAGES = f"lib/python3.{sys.version_info.minor}/site-packages"
+WITH_GPU, WITHOUT_GPU = make_machine(gpus=[RTX_4090]), make_machine(ram_gib=1024)
+
+
+def package_files(name, version, cuda):
+    info = f"{name}-{version}.dist-info"
+    return {
+        f"{name}/__init__.py": "IS_STAND_IN = True\n",
+        f"{name}/version.py": f"cuda: str | None = {cuda!r}\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+
+
+def write_packages(folder, torch="2.11.0", cuda="13.0"):
+    for name, text in (
+        package_files("torch", torch, cuda) | package_files("transformers", "5.17.0", None)
+    ).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def plan_with(own_torch, model=QWEN_30B, machine=WITH_GPU, **profile):
+    found = replace(BUNDLED.find_runtime(Profile(model=model, **profile)), own_torch=own_torch)
+    return plan_of(model, machine, Inventory(runtimes={"bundled": found}), backend="bundled", **profile)
+
+
+def assert_runs_this_ktctl_on_the_stand_in(plan, folder):
+    installed = plan.with_runtime(BUNDLED.install_runtime(plan.case, plan.placement, Progress()))
+    script = "import ktctl._kernels, numpy, torch; print(torch.IS_STAND_IN, ktctl.__file__)"
+    python = installed.launch.command[0]
+    printed = subprocess.run(
+        [python, "-I", "-c", script], cwd=folder, check=True, capture_output=True, text=True
+    )
+    is_stand_in, source = printed.stdout.strip().split(" ", 1)
+    assert python != sys.executable
+    assert (is_stand_in, Path(source).resolve()) == ("True", Path(ktctl.__file__).resolve())
+
+
+def test_the_requirements_are_those_of_the_torch_extra():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert list(TORCH_REQUIREMENTS) == project["optional-dependencies"]["torch"]
+
+
+@pytest.mark.parametrize(
+    ("torch", "cuda", "found"),
+    [("2.13.0+cpu", None, Torch(None)), ("2.11.0", "12.8", Torch(12)), ("2.9.1", "12.8", None)],
+)
+def test_torch_is_read_without_importing_it(tmp_path, torch, cuda, found):
+    assert find_torch([str(write_packages(tmp_path, torch, cuda))]) == found
+
+
+@pytest.mark.parametrize(
+    ("own_torch", "model", "machine", "is_own"),
+    [
+        (None, QWEN_30B, WITHOUT_GPU, True),
+        (None, DEEPSEEK_V32, WITHOUT_GPU, False),
+        (Torch(None), DEEPSEEK_V32, WITHOUT_GPU, True),
+        (Torch(None), QWEN_30B, WITH_GPU, False),
+        (Torch(13), QWEN_30B, WITH_GPU, True),
+    ],
+)
+def test_the_current_interpreter_is_used_when_it_will_do(own_torch, model, machine, is_own):
+    plan = plan_with(own_torch, model, machine)
+    assert (plan.launch.command[0] == sys.executable) == is_own
+    assert any(item.place == "runtime" for item in plan.ledger.disk) != is_own
+
+
+def test_a_torch_that_is_newer_than_the_driver_is_refused():
+    machine = make_machine(gpus=[RTX_4090], driver={"version": "570.1", "cuda": "12.8"})
+    assert errors(plan_with(Torch(13), machine=machine, placement={"gpu_experts": 1})) == [
+        "torch-runner-no-cuda"
+    ]
+    assert errors(plan_with(Torch(12), machine=machine, placement={"gpu_experts": 1})) == []
+
+
+def test_a_runtime_is_made_once_with_this_ktctl_linked_in(tmp_path, monkeypatch):
+    for name, version in (("torch", "2.11.0"), ("transformers", "5.17.0")):
+        with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            for file, text in package_files(name, version, "13.0").items():
+                wheel.writestr(file, text)
+    (tmp_path / "uv.toml").write_text(f"no-index = true\nno-cache = true\nfind-links = ['{tmp_path}']\n")
+    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+
+    assert_runs_this_ktctl_on_the_stand_in(plan_with(None), tmp_path)
+    for wheel in tmp_path.glob("*.whl"):
+        wheel.unlink()
+    assert plan_with(None).case.runtime.has_environment
+    assert_runs_this_ktctl_on_the_stand_in(plan_with(None), tmp_path)
+
+
+def test_runtime_path_is_adopted_unmodified(tmp_path):
+    write_packages(tmp_path / "env ü" / PACKAGES)
+    before = set(tmp_path.rglob("*"))
+    plan = plan_with(Torch(13), runtime={"path": str(tmp_path / "env ü" / "bin/python")})
+    assert_runs_this_ktctl_on_the_stand_in(plan, tmp_path)
+    assert {path for path in tmp_path.rglob("*") if "__pycache__" not in path.parts} == before
+
+
+def test_a_runtime_path_without_torch_is_refused(tmp_path):
+    assert errors(plan_with(Torch(13), runtime={"path": str(tmp_path)})) == [runtime.rules.TORCH_UNUSABLE.id]
