@@ -9,6 +9,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from ktctl.engine.torch_runner.dense import read_matrix
 from ktctl.engine.torch_runner.support import UNSUPPORTED, family
 from ktctl.findings import KtctlError
 from ktctl.model import ModelFacts
@@ -112,18 +113,6 @@ class DenseLoader:
                 MISSING_FILE.finding(f"The checkpoint in {self._checkpoint.folder} lacks {name}.")
             )
         return self._stored_names[name]
-
-
-def read_matrix(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    target = torch.empty(matrix.shape, dtype=dtype, device=device)
-    step = max(1, (4 << 20) // matrix.shape[1])
-    for start in range(0, len(target), step):
-        rows = matrix.unwidened(start, start + step)
-        if rows.dtype.name == "bfloat16":  # numpy's is not a type that torch knows
-            target[start : start + step] = torch.tensor(rows.view("int16")).view(torch.bfloat16)
-        else:
-            target[start : start + step] = torch.tensor(rows)
-    return target
 
 
 def _check_shape(name: str, shape: tuple[int, ...], blank: torch.Tensor) -> None:

@@ -9,10 +9,10 @@ import torch
 
 from ktctl import _kernels
 from ktctl.engine.config import EngineConfig, parse_pools
+from ktctl.engine.encoder import has_usable_codes
 from ktctl.engine.experts import load_experts, open_experts, start_workers
 from ktctl.engine.torch_runner import attend, sizes
-from ktctl.engine.torch_runner.building import read_matrix
-from ktctl.engine.torch_runner.dense import pack_matrix, stays_fp8
+from ktctl.engine.torch_runner.dense import pack_matrix, read_matrix
 from ktctl.engine.torch_runner.routing_counts import RoutingCounts
 from ktctl.model import ModelFacts
 from ktctl.model.decoder import activation_of
@@ -35,7 +35,7 @@ class PackedLinear(torch.nn.Module):
 
     @cached_property
     def weight(self) -> torch.Tensor:
-        """For the few matrices that are used other than by a product: latent attention's, and some routers'."""
+        """For the few matrices that are read directly: latent attention's, and some routers'."""
         return read_matrix(self._source, torch.float32, torch.device("cpu"))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -72,7 +72,7 @@ class Cpu:
             torch.set_num_threads(threads)
 
     def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module:
-        method = "fp8" if stays_fp8(matrix) else sizes.cpu_dense_method(self._facts)
+        method = "fp8" if has_usable_codes(matrix) else sizes.cpu_dense_method(self._facts)
         return PackedLinear(self._workers, method, matrix, bias)
 
     make_head = make_linear

@@ -1,31 +1,31 @@
-"""Dense matrices in the packed format, which both the CPU's and the GPU's kernels read."""
+"""Reading a dense matrix, a few rows at a time: as a tensor, or in the packed format."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from ktctl import _kernels
-from ktctl.engine.layout import FP8_GROUP
+from ktctl.engine.arrangement import Stacked
+from ktctl.engine.encoder import pack_rows
+from ktctl.engine.layout import PANEL_ROWS, Stack
 from ktctl.weights.matrices import Matrix
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 512
 
 
-def stays_fp8(matrix: Matrix) -> bool:
-    first = matrix.fp8(0, 1)
-    return first is not None and (first.group_columns % FP8_GROUP == 0 or first.scales.shape[1] == 1)
+def read_matrix(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    target = torch.empty(matrix.shape, dtype=dtype, device=device)
+    for start in range(0, len(target), _ROWS_AT_ONCE):
+        rows = matrix.unwidened(start, start + _ROWS_AT_ONCE)
+        if rows.dtype.name == "bfloat16":  # numpy's is not a type that torch knows
+            target[start : start + _ROWS_AT_ONCE] = torch.tensor(rows.view(np.int16)).view(torch.bfloat16)
+        else:
+            target[start : start + _ROWS_AT_ONCE] = torch.tensor(rows)
+    return target
 
 
 def pack_matrix(matrix: Matrix, method: str) -> NDArray[np.uint8]:
-    rows, columns = matrix.shape
-    packed = np.empty(_kernels.packed_shape(method, rows, columns), np.uint8)
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        panels = pack_rows(matrix, method, start, start + _ROWS_AT_ONCE)
-        packed[start // 16 :][: len(panels)] = panels
+    packed = np.empty(Stack(method, *matrix.shape).shape[1:], np.uint8)
+    for start in range(0, matrix.shape[0], _ROWS_AT_ONCE):
+        panels = pack_rows(method, Stacked(matrix), start, start + _ROWS_AT_ONCE)
+        packed[start // PANEL_ROWS :][: len(panels)] = panels
     return packed
-
-
-def pack_rows(matrix: Matrix, method: str, start: int, stop: int) -> NDArray[np.uint8]:
-    if method == "fp8" and (exact := matrix.fp8(start, stop)):
-        groups = np.arange(0, matrix.shape[1], FP8_GROUP) // exact.group_columns
-        return _kernels.pack_fp8(exact.codes, np.ascontiguousarray(exact.scales[:, groups]))
-    return _kernels.pack(method, matrix.read(start, stop))

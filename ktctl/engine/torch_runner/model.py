@@ -76,7 +76,7 @@ class Model:
         return replay()[: len(entries)]
 
     def _span(self, length: int) -> int:
-        """Attention reads its lengths on the GPU, so without an indexer one graph serves the whole context."""
+        """Attention reads its lengths on the GPU, so without an indexer one graph serves them all."""
         if not self.mixers.indexers:
             return self._config.context
         return min(max(_next_power_of_two(length), _SHORTEST_SPAN), self._config.context)

@@ -74,7 +74,7 @@ def test_families_match(tmp_path, family):
 def test_only_batches_from_the_threshold_up_are_streamed_in_pieces_from_every_pool(qwen, monkeypatch):
     folder, expected = qwen
     copies, copy = [], streaming.ExpertStream._copy
-    monkeypatch.setattr(sizes, "STREAM_SLOT_BYTES", 25_000)
+    monkeypatch.setattr(sizes, "STREAM_SLOT_BYTES", 40_000)
     monkeypatch.setattr(streaming.ExpertStream, "_copy", lambda *call: copies.append(call[1:]) or copy(*call))
     with gpu_runner(folder, gpu_experts=1, gpu_prefill_threshold=11, pools="0/0") as runner:
         cache = runner.create_cache()

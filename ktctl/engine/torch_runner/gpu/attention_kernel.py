@@ -1,3 +1,4 @@
+# ruff: noqa: N803  (Triton's compile-time values are upper case)
 """Flash attention over the slot table. Lengths are read on the GPU, so one graph serves them all."""
 
 import torch

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ktctl.engine.config import EngineConfig
-from ktctl.engine.torch_runner.building import read_matrix
-from ktctl.engine.torch_runner.dense import pack_matrix, stays_fp8
+from ktctl.engine.encoder import has_usable_codes
+from ktctl.engine.torch_runner.dense import pack_matrix, read_matrix
 from ktctl.engine.torch_runner.device import Replay
 from ktctl.engine.torch_runner.gpu import attention_kernel
 from ktctl.engine.torch_runner.gpu.graphs import DecodeGraphs
@@ -46,7 +46,7 @@ class Gpu:
         self.capture: Callable[[Callable[[], torch.Tensor]], Replay] | None = None
 
     def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module:
-        if not stays_fp8(matrix):
+        if not has_usable_codes(matrix):
             return PlainLinear(read_matrix(matrix, self.dtype, self.place), bias)
         data = torch.from_numpy(pack_matrix(matrix, "fp8")).to(self.place)
         return Fp8Linear(DeviceStack("fp8", data[None], *matrix.shape), bias, self.dtype)

@@ -43,7 +43,7 @@ def run_experts(
 
 
 def _tile(ranks: torch.Tensor, num_experts: int) -> Tiles:
-    """Never waits for the GPU: it makes as many tiles as could be needed, and the spare ones match no expert."""
+    """Never waits for the GPU: it makes the most tiles that could be needed. Spare ones do nothing."""
     num_pairs, device = len(ranks), ranks.device
     if num_pairs <= _UNSORTED_PAIRS:
         return Tiles(ranks, None)

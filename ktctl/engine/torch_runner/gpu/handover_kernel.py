@@ -1,3 +1,4 @@
+# ruff: noqa: N803  (Triton's compile-time values are upper case)
 """The GPU's side of the hand-over: kernels that write and poll pinned host memory from inside a graph."""
 
 import torch

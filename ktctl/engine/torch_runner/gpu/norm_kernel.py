@@ -1,3 +1,4 @@
+# ruff: noqa: N803  (Triton's compile-time values are upper case)
 """RMS normalization in one kernel, where transformers launches seven."""
 
 from typing import Any

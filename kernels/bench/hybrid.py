@@ -1,0 +1,124 @@
+"""Measures the figures of docs/hybrid.md, on Qwen3-30B-A3B's shape with random weights in int4.
+
+    PYTHONPATH=. python kernels/bench/hybrid.py FOLDER [CHECK ...] [--rehearse]
+
+FOLDER takes 50 GiB, and what is already in it is used again. Each figure is printed as a line of JSON.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import hybrid_checkpoint
+import hybrid_serving
+
+from ktctl.engine.config import EngineConfig
+
+Figures = Iterator[dict[str, Any]]
+
+
+class Bench:
+    """A rehearsal takes a tiny model, and needs no GPU."""
+
+    def __init__(self, folder: Path, rehearse: bool) -> None:
+        self._folder = folder
+        self._rehearse = rehearse
+        self._size = hybrid_checkpoint.REHEARSAL_SIZE if rehearse else hybrid_checkpoint.FULL_SIZE
+
+    def probe(self) -> Figures:
+        yield hybrid_serving.compare_probe()
+
+    def logits(self) -> Figures:
+        yield from self._logits(self._model("three-layers", num_hidden_layers=3))
+
+    def logits_fp8(self) -> Figures:
+        """With attention's matrices 8-bit as well."""
+        yield from self._logits(self._model("three-layers-fp8", fp8_attention=True, num_hidden_layers=3))
+
+    def floor(self) -> Figures:
+        import hybrid_floor
+
+        yield hybrid_floor.measure(self._engine_config(self._profile(self._model(), {"gpu_experts": 0})))
+
+    def no_gpu_experts(self) -> Figures:
+        yield self._serve({"gpu_experts": 0})
+
+    def vram_12(self) -> Figures:
+        yield self._serve({}, resources={"vram_gib": 12})
+
+    def vram_24(self) -> Figures:
+        yield self._serve({}, resources={"vram_gib": 24})
+
+    def all_gpu_experts(self) -> Figures:
+        yield self._serve({"gpu_experts": self._size["num_experts"]})
+
+    def _logits(self, model: Path) -> Figures:
+        import hybrid_logits
+
+        profile = self._profile(model, {"gpu_experts": 0, "chunk_size": 1024}, context=2048)
+        yield from hybrid_logits.compare(self._engine_config(profile))
+
+    def _serve(self, placement: dict[str, Any], **settings: Any) -> dict[str, Any]:
+        profile = self._profile(self._model(), placement, **settings)
+        return hybrid_serving.measure(profile, prompt_tokens=256 if self._rehearse else 8192)
+
+    def _model(self, name: str = "full", fp8_attention: bool = False, **changes: int) -> Path:
+        folder = self._folder / name
+        if not (folder / "config.json").exists():
+            hybrid_checkpoint.write(folder, self._size | changes, fp8_attention)
+        return folder
+
+    def _profile(self, model: Path, placement: dict[str, Any], **settings: Any) -> Path:
+        if self._rehearse:
+            placement = {"chunk_size": 1024}
+        profile = hybrid_serving.write_profile(self._folder, model, placement, **settings)
+        hybrid_serving.ktctl("pull", profile, "--yes")
+        return profile
+
+    def _engine_config(self, profile: Path) -> EngineConfig:
+        """What `up` would launch, less the routing counts, which would make one run depend on another."""
+        command = json.loads(hybrid_serving.ktctl("plan", profile, "--json"))["command"]
+        config = EngineConfig.from_arguments(command[command.index("ktctl.engine") + 1 :])
+        return EngineConfig(**vars(config) | {"routing_counts": None})
+
+
+CHECKS = [name for name, value in vars(Bench).items() if callable(value) and not name.startswith("_")]
+
+
+def report(check: Callable[[], Figures]) -> None:
+    started = time.monotonic()
+    for figures in check():
+        line = {"check": check.__name__, "at_s": round(time.monotonic() - started), **figures}
+        rounded = json.loads(json.dumps(line), parse_float=lambda text: float(f"{float(text):.4g}"))
+        print(json.dumps(rounded), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"of {', '.join(CHECKS)}; all by default")
+    parser.add_argument("--rehearse", action="store_true", help=Bench.__doc__)
+    options = parser.parse_args()
+    if unknown := set(options.checks) - set(CHECKS):
+        parser.error(f"no such check: {', '.join(sorted(unknown))}")
+    os.environ["KTCTL_HOME"] = str(options.folder.resolve() / "home")
+    bench, failed = Bench(options.folder.resolve(), options.rehearse), []
+    for name in options.checks or CHECKS:
+        # A process each, so that one check's memory and CUDA context are not counted in the next.
+        process = multiprocessing.Process(target=report, args=(getattr(bench, name),))
+        process.start()
+        process.join()
+        failed += [name] * bool(process.exitcode)
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
