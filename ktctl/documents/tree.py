@@ -29,6 +29,7 @@ _NULLS = ("", "~", "null")
 _MERGE_KEY = "<<"
 _LINE_LAYOUT = re.compile(r"^[ \xa0-]*(?:\w+:[ \xa0]+)?", re.MULTILINE)
 _CODE_FENCE = re.compile(r"^```(?=\w*\r?$)", re.MULTILINE)
+_UNREADABLE = re.compile(r"\\U(?!000|0010)|^%", re.MULTILINE)
 _CRAMPED_KEY = re.compile(r" *(\w+)(?::\S| ?=)")
 
 
@@ -74,6 +75,12 @@ class Document:
             line = self.text.count("\n", 0, error.position) + 1
             problem = f"the control character U+{error.character:04X} is not allowed."
             raise BadInputError(self.finding(BAD_YAML, line, problem, "Remove it.")) from error
+        except (AssertionError, OverflowError, ValueError) as error:  # the scanner gives these no position
+            found = _UNREADABLE.search(self.text)
+            line = self.text.count("\n", 0, found.start() if found else 0) + 1
+            problem = "an escape or directive cannot be read."
+            fix = "Remove it, or put single quotes around a value with backslashes."
+            raise BadInputError(self.finding(BAD_YAML, line, problem, fix)) from error
 
     def line_of(self, keys: tuple[str | int, ...]) -> int:
         """The line of a key, or of the nearest one above it that the file has."""

@@ -177,6 +177,9 @@ def test_a_model_that_is_not_on_disk_is_a_hub_id_only_if_it_looks_like_one(model
         ("---\nmodel: c/d", "p.yaml:3: a second document starts here.", "one document"),
         ("name: *other", "p.yaml:2: *other refers to nothing.", "quotes"),
         ("name: &loop [*loop]", "p.yaml:2: *loop refers to nothing.", "quotes"),
+        ('name: "\\U00110000"', "p.yaml:2: an escape or directive cannot be read.", "single quotes"),
+        ('name: "\\UFFFFFFFF"', "p.yaml:2: an escape or directive cannot be read.", "single quotes"),
+        ("...\n%YAML 1.9\n---", "p.yaml:3: an escape or directive cannot be read.", "Remove"),
         ("name: \x07", "p.yaml:2: the control character U+0007", "Remove"),
     ],
 )
