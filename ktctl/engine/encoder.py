@@ -67,7 +67,7 @@ class BundledEncoder:
             name, index, start = piece
             stack = stacks[name]
             try:
-                packed = _pack(stack.method, contents.stacks[name][index], start, start + _piece_rows(stack))
+                packed = pack_rows(stack.method, contents.stacks[name][index], start, start + _piece_rows(stack))
             except FloatingPointError as error:
                 where = f"matrix {index} of {name} for {part.name}"
                 raise KtctlError(NOT_FINITE.finding(f"In {self._folder}, {error} ({where}).")) from error
@@ -101,12 +101,12 @@ def _settle(what: str, stack: Stack, arrangements: Sequence[Arrangement]) -> Sta
     if wrong := shapes - {(stack.rows, stack.columns)}:
         message = f"The tensors for {what} are {wrong.pop()}; config.json gives {stack.rows, stack.columns}."
         raise KtctlError(WRONG_SHAPE.finding(message))
-    if stack.method == "fp8" and not all(map(_has_usable_codes, matrices)):
+    if stack.method == "fp8" and not all(map(has_usable_codes, matrices)):
         return replace(stack, method="bf16")
     return stack
 
 
-def _has_usable_codes(matrix: Matrix) -> bool:
+def has_usable_codes(matrix: Matrix) -> bool:
     rows = matrix.fp8(0, 1)
     return rows is not None and (rows.group_columns % FP8_GROUP == 0 or rows.group_columns >= matrix.shape[1])
 
@@ -115,7 +115,7 @@ def _piece_rows(stack: Stack) -> int:
     return max(1, _PIECE_WEIGHTS // (stack.columns * TILE_ROWS)) * TILE_ROWS
 
 
-def _pack(method: str, arrangement: Arrangement, start: int, stop: int) -> NDArray[np.uint8]:
+def pack_rows(method: str, arrangement: Arrangement, start: int, stop: int) -> NDArray[np.uint8]:
     if method != "fp8":
         values = arrangement.read(Matrix.unwidened, start, stop)
         return _kernels.pack(method, values.astype(np.float32, copy=False))

@@ -1,0 +1,63 @@
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+KERNEL_SOURCES := $(shell find kernels/src -type f)
+export PATH := $(CURDIR)/build/tools/bin:$(PATH)
+
+.PHONY: quickstart test lint format docs fuzz test-kt-kernel bench
+.NOTPARALLEL:
+
+quickstart: .venv/installed
+	@$(BIN)/ktctl up profiles/quickstart.yaml -d
+	@printf '\nWhat is the capital of France?\n'
+	@$(BIN)/ktctl chat quickstart "What is the capital of France?"
+	@printf '\nTo chat:  %s\nTo stop:  %s\n' "$(BIN)/ktctl chat quickstart" "$(BIN)/ktctl down quickstart"
+
+test: .venv/installed-dev build/tools/installed
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not kt_kernel"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(KERNEL_SOURCES)
+
+docs: .venv/installed-dev
+	$(BIN)/python scripts/troubleshooting.py
+	$(BIN)/python scripts/screenshot.py
+
+fuzz: .venv/installed-dev
+	KTCTL_FUZZ_RUNS=20000 $(BIN)/pytest -q --timeout=0 -k fuzz
+
+test-kt-kernel: .venv/installed-dev
+	$(BIN)/pytest -q -m kt_kernel
+
+sanitize-address sanitize-undefined sanitize-thread: sanitize-%: .venv/installed-dev
+	scripts/sanitize.sh "$(CURDIR)/$(BIN)/python" $*
+
+bench: .venv/installed-dev
+	$(BIN)/python kernels/bench/serving.py
+	$(BIN)/python kernels/bench/conversion.py
+	$(BIN)/python kernels/bench/quality.py
+	$(BIN)/python kernels/bench/layer.py
+	$(BIN)/python kernels/bench/layer.py --isa avx2 --methods fp8 bf16
+
+.venv/installed: pyproject.toml kernels/CMakeLists.txt $(KERNEL_SOURCES)
+	@python=$$(scripts/prerequisites.sh) && { [ -x $(BIN)/pip ] || "$$python" -m venv .venv; }
+	@echo "Installing ktctl into .venv and compiling its kernels (a minute or two)"
+	@$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	@echo "Installing the test tools, with torch and transformers"
+	@$(PIP) --no-compile torch==2.13.0 $$($(BIN)/python scripts/requirements.py torch dev)
+	@touch $@
+
+build/tools/installed: scripts/test-tools.sh
+	@mkdir -p $(@D) && scripts/test-tools.sh "$(CURDIR)/$(@D)"
+	@touch $@

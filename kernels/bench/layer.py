@@ -1,0 +1,113 @@
+"""One expert layer: ktctl and kt-kernel in turn, with the same workers, beside the read bandwidth."""
+
+import argparse
+import json
+import math
+import os
+import signal
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from layer_workers import Work
+from peers import kt_kernel_extension
+
+from ktctl import _kernels
+from ktctl.engine.layout import METHODS, Stack
+from ktctl.units import GIB
+
+# Experts, experts a token, hidden size and width. DeepSeek-V3 has 256 experts; 64 fit any machine.
+SHAPES = {"qwen3-30b": (128, 8, 2048, 768), "deepseek-v3": (64, 8, 7168, 2048)}
+ROTATED_BYTES = 2 * GIB  # several times any cache
+
+
+class Contender:
+    """Stopped between its turns, so that its spinning threads take nothing from the other."""
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self._process = process
+        self._answer()
+
+    def seconds(self, tokens: int) -> float:
+        self._process.send_signal(signal.SIGCONT)
+        print(tokens, file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> float:
+        for line in self._process.stdout or ():
+            if line.startswith("answer "):
+                self._process.send_signal(signal.SIGSTOP)
+                return float(line.split()[1])
+        raise SystemExit(f"a contender ended with status {self._process.wait()}")
+
+
+@contextmanager
+def start(work: Work) -> Iterator[Contender]:
+    command = [sys.executable, str(Path(__file__).with_name("layer_workers.py")), json.dumps(asdict(work))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Contender(process)
+        finally:
+            process.kill()
+
+
+def compare(shape: str, method: str, options: argparse.Namespace) -> None:
+    experts, top_k, hidden, width = SHAPES[shape]
+    expert_bytes = Stack(method, 2 * width, hidden).bytes + Stack(method, hidden, width).bytes
+    cpus = sorted(os.sched_getaffinity(0))[: options.workers]
+    layers = math.ceil(ROTATED_BYTES / (experts * expert_bytes))
+    work = Work(method, experts, top_k, hidden, width, layers, cpus, options.isa)
+    extension = str(options.extension or kt_kernel_extension(options.isa))
+    with ExitStack() as stack:
+        contenders = [stack.enter_context(start(each)) for each in (work, replace(work, extension=extension))]
+        for tokens in options.tokens:
+            turns = [
+                [_kernels.read_bandwidth(cpus, GIB, 0.1) if tokens == 1 else 0]
+                + [contender.seconds(tokens) for contender in contenders]
+                for _ in range(options.turns)
+            ]
+            bandwidth, ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            if tokens == 1:
+                read = top_k * expert_bytes / ours
+                rate = f"{read / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s ({read / bandwidth:.0%})"
+            else:
+                rate = f"{6 * hidden * width * top_k * tokens / ours / 1e12:.2f} TFLOP/s"
+            cells = (
+                shape,
+                method,
+                tokens,
+                f"{ours * 1e3:.2f}",
+                f"{theirs * 1e3:.2f}",
+                f"{theirs / ours:.2f}x",
+                rate,
+            )
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 512])
+    parser.add_argument("--isa", choices=["auto", "avx2"], default="auto", help="forced on both sides")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--extension", type=Path, help="kt-kernel's library, on a machine with no network")
+    # kt-kernel's dispatcher and its caller spin beside its workers.
+    parser.add_argument("--workers", type=int, default=max(1, len(os.sched_getaffinity(0)) - 2))
+    options = parser.parse_args()
+    isa = _kernels.available_isas()[-1] if options.isa == "auto" else options.isa
+    print(f"\nOne expert layer, {isa}, {options.workers} workers each\n")
+    print(
+        "| Shape | Method | Tokens | ktctl, ms | kt-kernel, ms | Ratio | ktctl's rate |\n" + "|---" * 7 + "|"
+    )
+    for shape in options.shapes:
+        for method in options.methods:
+            compare(shape, method, options)
+
+
+if __name__ == "__main__":
+    main()

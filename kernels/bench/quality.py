@@ -1,0 +1,104 @@
+"""How far each method's predictions are from granite's in fp32, on real English, beside llama.cpp's."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import peers
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForCausalLM
+
+from ktctl.cli.progress import reporting
+from ktctl.engine.config import EngineConfig
+from ktctl.engine.encoder import BundledEncoder
+from ktctl.engine.native.runner import load
+from ktctl.engine.runner import Step
+from ktctl.model.describe import describe_model
+from ktctl.weights.store import Store
+
+# The text is the Python language reference, which every Python carries.
+TOPICS = ("objects", "execmodel", "assignment", "calls", "comparisons", "debugger", "types")
+WINDOW = 512
+# llama-perplexity reports only the second half of a window, and nothing more than 16 nats under the likeliest
+# token. Every side is given the same two limits.
+SCORED = slice(WINDOW // 2, WINDOW - 1)
+FLOOR = 16
+
+
+def log_probabilities(logits: torch.Tensor) -> torch.Tensor:
+    return torch.maximum(logits, logits.amax(-1, keepdim=True) - FLOOR).log_softmax(-1)
+
+
+def llama_logits(kind: str, windows: int) -> tuple[NDArray[np.int32], torch.Tensor]:
+    """The windows of tokens as llama.cpp cut them, and its logits up to a constant."""
+    with tempfile.TemporaryDirectory(dir=peers.FOLDER) as folder:
+        text, saved = Path(folder, "text"), Path(folder, "logits")
+        text.write_text("\n\n".join(" ".join(topics[topic].split())[:6000] for topic in TOPICS))
+        options = (
+            "-c",
+            WINDOW,
+            "-b",
+            WINDOW,
+            "--chunks",
+            windows,
+            "-t",
+            peers.THREADS,
+            "--save-all-logits",
+            saved,
+        )
+        peers.run(
+            peers.llama_program("llama-perplexity"), "-m", peers.granite_gguf(kind), "-f", text, *options
+        )
+        _, vocabulary, windows = np.fromfile(saved, np.int32, 3, offset=8).tolist()
+        tokens = np.fromfile(saved, np.int32, windows * WINDOW, offset=20).reshape(windows, WINDOW)
+        row = np.dtype([("scale", "f4"), ("lowest", "f4"), ("levels", "u2", vocabulary + vocabulary % 2)])
+        rows = np.fromfile(saved, row, offset=20 + tokens.nbytes)
+    return tokens, torch.from_numpy(rows["levels"][:, :vocabulary] * rows["scale"][:, None])
+
+
+def our_logits(method: str, tokens: NDArray[np.int32]) -> tuple[int, torch.Tensor]:
+    model, folder = describe_model(peers.GRANITE), peers.granite_folder()
+    conversion = Store(None).convert(
+        model.source, BundledEncoder(model, folder, method, dense=True), reporting()
+    )
+    runner = load(EngineConfig(folder, conversion.folder, context=WINDOW))
+    cache, logits = runner.create_cache(), []
+    for window in tokens.tolist():
+        runner.truncate(cache, 0)
+        logits.append(runner.forward([Step(cache, window[: SCORED.stop], SCORED.stop - SCORED.start)]))
+    return conversion.bytes, torch.from_numpy(np.concatenate(logits))
+
+
+@torch.no_grad()
+def reference_logits(tokens: NDArray[np.int32]) -> torch.Tensor:
+    model = AutoModelForCausalLM.from_pretrained(peers.granite_folder(), dtype=torch.float32)
+    return torch.cat([model(torch.from_numpy(window).long()[None]).logits[0, SCORED] for window in tokens])
+
+
+def report(name: str, size: int, logits: torch.Tensor, reference: torch.Tensor) -> None:
+    divergence = (reference.exp() * (reference - log_probabilities(logits))).sum(-1).mean()
+    agreement = (logits.argmax(-1) == reference.argmax(-1)).float().mean()
+    print(f"| {name} | {size >> 20} | {divergence:.4f} | {agreement:.1%} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--windows", type=int, default=12)
+    options, reference = parser.parse_args(), None
+    peers.FOLDER.mkdir(parents=True, exist_ok=True)
+    for kind in ("Q4_0", "Q4_K_M", "Q8_0"):
+        tokens, logits = llama_logits(kind, options.windows)
+        if reference is None:
+            reference = log_probabilities(reference_logits(tokens))
+            print(f"\nAgainst transformers in fp32, over {len(reference)} tokens\n")
+            print("| Weights | MiB | Mean KL divergence | Top-1 agreement |\n" + "|---" * 4 + "|")
+        report(f"llama.cpp {kind}", peers.granite_gguf(kind).stat().st_size, logits, reference)
+    for method in ("int4", "int8", "bf16"):
+        report(f"ktctl {method}", *our_logits(method, tokens), reference)
+
+
+if __name__ == "__main__":
+    main()
