@@ -122,7 +122,7 @@ class Client:
         try:
             with closing(http.client.HTTPConnection(*self._address)) as connection:
                 connection.sock = self._connect()
-                connection.request(method, path, body and json.dumps(body).encode(), self._headers)
+                connection.request(method, path, json.dumps(body) if body else None, self._headers)
                 with closing(connection.getresponse()) as response:
                     if response.status != http.HTTPStatus.OK:
                         raise RefusedError(response.status, _error_message(response.read(1 << 16)))

@@ -48,17 +48,20 @@ class Deployed:
 
 def up(profile: Profile, progress: Progress, wishes: Wishes, *, detached: bool) -> Deployed:
     read_api_key(profile.server.api_key_env)  # before hours of downloading
-    with Deployment(profile.name).exclusively(progress):
+    deployment = Deployment(profile.name)
+    with deployment.exclusively(progress):
         planned = _accepted_plan(profile, progress, wishes)
         running = planned.running
+        if not running:
+            clear(deployment, progress)  # what a killed run left behind may still hold the port
         if not running or running.run.endpoint.port != profile.server.port:
-            _clear_strays(planned)
             require_free_port(profile.server.host, profile.server.port)
         # A server that systemd did not start is not one that it can look after.
         reusable = not planned.changes and not under_systemd()
         if running and reusable and (report := _recheck(running, profile, progress)):
             return Deployed(planned.plan, running, report, False, _record(planned, planned.plan, wishes))
-        plan = prepare(planned.plan, progress)
+        with deployment.being_prepared():
+            plan = prepare(planned.plan, progress)
         if running and running.alive():
             _announce_restart(running, plan, progress)
         server, report = start(plan, progress, detached=detached)
@@ -156,12 +159,6 @@ def _record(planned: Planned, plan: Plan, wishes: Wishes) -> list[Finding]:
     return record_lock(plan, planned.profile, tuning, planned.lock)
 
 
-def _clear_strays(planned: Planned) -> None:
-    """What a killed run left behind may still hold the port."""
-    if not planned.running:
-        clear(Deployment(planned.profile.name), Progress())
-
-
 def _recheck(server: Server, profile: Profile, progress: Progress) -> Report | None:
     """Take over a server that already runs the plan. None if it has to be started again."""
     server.update(known_answer=profile.verify.known_answer, profile=profile.file and str(profile.file))
@@ -169,9 +166,10 @@ def _recheck(server: Server, profile: Profile, progress: Progress) -> Report | N
         if server.run.verified_at is None:  # the command that started it was killed
             return _bring_to_verified(server, progress)
     except KtctlError as error:
-        if error.findings[0].id != KEY_REFUSED.id:
-            raise
-        return None
+        never_launched = server.ending() is None
+        if never_launched or error.findings[0].id == KEY_REFUSED.id:
+            return None
+        raise
     # One real answer. Comparing runs would empty its cache, and could be upset by its other users.
     report = _verify(server, Depth.ANSWER, progress)
     if report.ok:

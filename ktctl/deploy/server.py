@@ -2,9 +2,10 @@
 
 import os
 import re
+import shlex
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
@@ -26,6 +27,7 @@ from ktctl.progress import Progress
 
 _DEAF_SECONDS = 5.0
 _DYING_SECONDS = 3.0
+_PLACEHOLDER = re.compile(r"(?<= )(NAME|PROFILE)(?=[ `])")
 _USABLE_KEY = re.compile(r"[!-+\--~]+")  # it travels in a header, and llama.cpp splits it at commas
 
 
@@ -93,12 +95,12 @@ class Server:
         if broken:
             processes.wait_until_gone([self.run.supervisor], _DYING_SECONDS)
         if not has_errors(findings) or self.alive():
-            return list(findings)
+            return self.addressed(findings)
         causes = self.post_mortem() or [
             rules.STOPPED_MEANWHILE.finding(f"{self.name} was stopped meanwhile.")
         ]
         symptoms = (SERVER_UNREACHABLE.id, rules.BACKEND_EXITED.id) if has_errors(causes) else ()
-        return [*causes, *(finding for finding in findings if finding.id not in symptoms)]
+        return self.addressed([*causes, *(finding for finding in findings if finding.id not in symptoms)])
 
     def update(self, **fields: Any) -> None:
         self.run = replace(self.run, **fields)
@@ -112,6 +114,13 @@ class Server:
     def stalled(self, why: str) -> Finding:
         evidence = last_lines(self.deployment.log_path, 5)
         return rules.BACKEND_STALLED.finding(f"The backend of {self.name} {why}.", evidence=evidence)
+
+    def addressed(self, findings: Iterable[Finding]) -> list[Finding]:
+        """The same findings, with this deployment in place of NAME and PROFILE in their fixes."""
+        words = {"NAME": shlex.quote(self.name), "PROFILE": shlex.quote(self.run.profile or "PROFILE")}
+        return [
+            replace(each, fix=_PLACEHOLDER.sub(lambda word: words[word[0]], each.fix)) for each in findings
+        ]
 
     def post_mortem(self) -> list[Finding]:
         """Why a server that is no longer alive ended. Nothing, if it was simply stopped."""
@@ -226,12 +235,13 @@ def find_deployment(name_or_profile: str) -> Deployment:
     known = {deployment.name: deployment for deployment in all_deployments()}
     if name_or_profile in known:
         return known[name_or_profile]
-    path = Path(os.path.normpath(Path(name_or_profile).expanduser().absolute()))
+    # Unlike pathlib, these take any text without raising.
+    path = Path(os.path.abspath(os.path.expanduser(name_or_profile)))  # noqa: PTH100, PTH111
     # By its path first, so that a profile since deleted, broken or renamed still finds its server.
     for server in running_servers():
         if server.run.profile == str(path):
             return server.deployment
-    if os.path.isfile(path):  # noqa: PTH113 - unlike pathlib, it takes any text as a name
+    if os.path.isfile(path):  # noqa: PTH113
         from ktctl.profile import load_profile  # pydantic takes longer than all the rest
 
         return Deployment(load_profile(path).name)
@@ -245,10 +255,12 @@ def find_ready_server(name_or_profile: str) -> Server:
     deployment = find_deployment(name_or_profile)
     server = latest_server(deployment)
     if server is None or not server.alive():
-        causes = server.post_mortem() if server else []
-        raise KtctlError(*causes, rules.NOT_RUNNING.finding(f"{deployment.name} is not running."))
+        absent = rules.NOT_RUNNING.finding(f"{deployment.name} is not running.")
+        raise KtctlError(*(server.addressed([*server.post_mortem(), absent]) if server else [absent]))
     if server.run.verified_at is None and not server.healthy():
-        raise KtctlError(rules.STILL_STARTING.finding(f"{deployment.name} is still loading."))
+        raise KtctlError(
+            *server.addressed([rules.STILL_STARTING.finding(f"{server.name} is still loading.")])
+        )
     return server
 
 

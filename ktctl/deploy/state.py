@@ -4,14 +4,14 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ktctl import files, paths
 from ktctl.backends.inventory import Holding
-from ktctl.deploy.processes import ProcessId
+from ktctl.deploy.processes import ProcessId, boot_id
 from ktctl.findings import KtctlError
 from ktctl.progress import Progress
 
@@ -81,6 +81,10 @@ class Deployment:
     def run_path(self) -> Path:
         return self.folder / "run.json"
 
+    @property
+    def _preparer_path(self) -> Path:
+        return self.folder / "preparing.json"
+
     def read_run(self) -> Run | None:
         with _reading(self.run_path):
             record = files.read_record(self.run_path, RUN_FORMAT)
@@ -112,6 +116,25 @@ class Deployment:
         with holding_lock(self.folder / "busy.lock", f"Waiting for another ktctl on {self.name}", progress):
             yield
 
+    @contextmanager
+    def being_prepared(self) -> Iterator[None]:
+        """Let `status` see, and `down` stop, an `up` that has no server yet and perhaps no terminal."""
+        ourselves = ProcessId.of(os.getpid())
+        assert ourselves
+        files.write_record(self._preparer_path, RUN_FORMAT, {"boot_id": boot_id(), **asdict(ourselves)})
+        try:
+            yield
+        finally:
+            self._preparer_path.unlink(missing_ok=True)
+
+    def preparer(self) -> ProcessId | None:
+        with suppress(KtctlError), _reading(self._preparer_path):
+            record = files.read_record(self._preparer_path, RUN_FORMAT)
+            process = ProcessId(record["pid"], record["start_ticks"])
+            if record["boot_id"] == boot_id() and process.alive():
+                return process
+        return None
+
     def is_busy(self) -> bool:
         try:
             with (self.folder / "busy.lock").open("rb") as lock:
@@ -121,7 +144,8 @@ class Deployment:
 
 
 def all_deployments() -> list[Deployment]:
-    return [Deployment(path.parent.name) for path in sorted(paths.deployments_dir().glob("*/run.json"))]
+    deployments = (Deployment(folder.name) for folder in sorted(paths.deployments_dir().glob("*/")))
+    return [each for each in deployments if each.run_path.exists() or each.preparer()]
 
 
 @contextmanager

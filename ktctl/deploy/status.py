@@ -15,6 +15,7 @@ _HEALTH_SECONDS = 3.0
 
 
 class State(StrEnum):
+    PREPARING = "preparing"  # `up` is downloading or converting
     STARTING = "starting"  # `up` is loading or verifying it
     UNVERIFIED = "unverified"  # the `up` that started it was killed
     RUNNING = "running"
@@ -61,15 +62,17 @@ class Status:
 def status_of(deployment: Deployment) -> Status:
     try:
         server = latest_server(deployment)
-        if server is None:
-            return Status(deployment.name, State.STOPPED)
-        return _living(server) if server.alive() else _ended(server)
+        if server and server.alive():
+            return _living(server)
+        if deployment.preparer():
+            return Status(deployment.name, State.PREPARING)
+        return _ended(server) if server else Status(deployment.name, State.STOPPED)
     except KtctlError as error:
         return Status(deployment.name, State.FAILED, findings=list(error.findings))
 
 
 def _ended(server: Server) -> Status:
-    findings = server.post_mortem()
+    findings = server.addressed(server.post_mortem())
     state = State.FAILED if has_errors(findings) else State.LOST if findings else State.STOPPED
     return Status(server.name, state, server, findings=findings)
 
@@ -81,7 +84,7 @@ def _living(server: Server) -> Status:
     elif server.healthy(_HEALTH_SECONDS):
         state = State.RUNNING
     else:
-        state, findings = State.UNRESPONSIVE, [server.stalled("fails its health check")]
+        state, findings = State.UNRESPONSIVE, server.addressed([server.stalled("fails its health check")])
     members = server.backend_processes()
     usage, holding = processes.usage_of(members), server.run.holding
     vram = vram_by_process() if holding.vram_bytes else {}

@@ -1,5 +1,6 @@
 """Ending a deployment's run, and watching over one in the foreground."""
 
+import signal
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -10,6 +11,7 @@ from ktctl.deploy.log import LogReader
 from ktctl.deploy.notify import notify
 from ktctl.deploy.server import Server, latest_server
 from ktctl.deploy.state import Deployment, Exit
+from ktctl.deploy.supervisor import DRAIN_SECONDS
 from ktctl.deploy.watchdog import stall_seconds
 from ktctl.findings import KtctlError
 from ktctl.progress import Progress
@@ -17,6 +19,16 @@ from ktctl.units import format_duration
 
 _DEAF_SECONDS = 5.0
 _HEALTH_CHECKS_PER_STALL = 10
+
+
+def down(deployment: Deployment, progress: Progress) -> bool:
+    """Also stops an `up` that is still downloading or converting. True if there was anything to stop."""
+    if preparer := deployment.preparer():
+        with progress.stage(f"Stop the preparation of {deployment.name}"):
+            preparer.signal(signal.SIGTERM)
+            if not processes.wait_until_gone([preparer], DRAIN_SECONDS):
+                processes.kill_all([preparer])
+    return clear(deployment, progress) or preparer is not None
 
 
 def clear(deployment: Deployment, progress: Progress) -> bool:
@@ -63,7 +75,7 @@ def attend(server: Server, progress: Progress, show: Callable[[str], None]) -> N
     finally:
         server.stop()
     if findings := server.post_mortem():
-        raise KtctlError(*findings)
+        raise KtctlError(*server.addressed(findings))
 
 
 def _watch(server: Server, show: Callable[[str], None]) -> None:

@@ -77,6 +77,7 @@ def test_one_wrong_long_run_among_right_ones_is_caught(run, shift):
         ({"babbles": True}, {"known_answer": False}, ["known-answer-skipped"]),
         ({"tools": "ignored"}, {}, ["tool-not-called"]),
         ({"tools": "nameless"}, {}, ["tool-not-called"]),
+        ({"tools": "unparsed", "no_parser": True}, {}, []),
         ({"tools": "unsupported"}, {}, []),
         ({"no_template": True}, {}, []),
         ({"always_caches": True}, {}, ["cache-not-bypassed"]),

@@ -41,7 +41,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         print("GET", self.path)
-        self.answer(503 if self.server.faults().get("loading") else 200, {})
+        faults = self.server.faults()
+        abilities = {"supports_tool_calls": not faults.get("no_parser")}
+        self.answer(503 if faults.get("loading") else 200, {"chat_template_caps": abilities})
 
     def do_POST(self):
         server, self.faults = self.server, self.server.faults()

@@ -12,11 +12,11 @@ def register(app: typer.Typer) -> None:
 def down(name: options.NameArgument, as_json: options.JsonOption = False) -> None:
     """Stop a server, once the requests under way have finished."""
     from ktctl.cli.progress import reporting
+    from ktctl.deploy import stopping
     from ktctl.deploy.server import find_deployment
-    from ktctl.deploy.stopping import clear
 
     deployment = find_deployment(name)
-    was_running = clear(deployment, reporting())
+    was_running = stopping.down(deployment, reporting())
     if as_json:
         output.print_json({"ok": True, "name": deployment.name, "was_running": was_running, "findings": []})
     else:

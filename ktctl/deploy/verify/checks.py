@@ -1,16 +1,15 @@
 """The checks. Each returns a few words on what it saw, or raises the finding."""
 
-import json
 import math
 import time
-from collections.abc import Iterable
+from itertools import chain
 
-from ktctl.deploy.client import Message, RefusedError
-from ktctl.deploy.reply import Reply, ToolCall
-from ktctl.deploy.verify import prompts, rules
+from ktctl.deploy.client import RefusedError
+from ktctl.deploy.reply import Reply
+from ktctl.deploy.verify import prompts, rules, tools
 from ktctl.deploy.verify.agreement import distance
-from ktctl.deploy.verify.examiner import Examiner
-from ktctl.findings import Finding, KtctlError, Rule
+from ktctl.deploy.verify.examiner import Examiner, NotApplicableError, quoted
+from ktctl.findings import KtctlError, Rule
 from ktctl.progress import Stage
 
 # In nats; see `distance`. A fresh run repeats the same arithmetic, while a cached one groups the tokens
@@ -23,16 +22,6 @@ _LONG_PROMPT_LEAST_TOKENS = 1024
 _LEAST_RUNS = 3
 _MOST_RUNS = 12
 _RUNS_SECONDS = 120.0
-_TOOL_CALL_TOKENS = 1024
-_CALL_MARKUP = ("tool_call", "tool▁call", "<function", "[TOOL_CALLS]")
-
-
-class NotApplicableError(Exception):
-    """The check does not apply to this server, for the reason given."""
-
-    def __init__(self, reason: str, *warnings: Finding) -> None:
-        super().__init__(reason)
-        self.warnings = warnings
 
 
 class Checks:
@@ -43,17 +32,11 @@ class Checks:
         self._long: tuple[str, Reply] | None = None
 
     def known_answer(self, stage: Stage) -> str:
-        """One right answer of the first two will do: a small model may fumble any single question."""
         if not self._subject.known_answer:
             self._subject.client.complete(prompts.QUESTIONS[0].text, max_tokens=1)  # it must still answer
         self._need_knowledge()
-        evidence = []
-        for question in prompts.QUESTIONS[:2]:
-            right, said = self._examiner.ask(question)
-            if right:
-                return f"{question.text.partition('?')[0]}? {question.answer}"
-            evidence += _wrong_answer(question, said)
-        raise KtctlError(rules.WRONG_ANSWER.finding(evidence=evidence))
+        question = self._answered_question(rules.WRONG_ANSWER)
+        return f"{question.text.partition('?')[0]}? {question.answer}"
 
     def knowledge(self, stage: Stage) -> str:
         self._need_knowledge()
@@ -61,7 +44,7 @@ class Checks:
         wrong = [_wrong_answer(question, said) for question, right, said in answers if not right]
         if len(wrong) > 1:
             message = f"The server got {len(wrong)} of {len(answers)} trivial questions wrong."
-            raise KtctlError(rules.WRONG_ANSWER.finding(message, evidence=_joined(wrong)))
+            raise KtctlError(rules.WRONG_ANSWER.finding(message, evidence=chain(*wrong)))
         return f"{len(answers) - len(wrong)} of {len(answers)} right"
 
     def finite_logprobs(self, stage: Stage) -> str:
@@ -119,20 +102,7 @@ class Checks:
 
     def tool_call(self, stage: Stage) -> str:
         self._need_knowledge()
-        messages: list[Message] = [{"role": "user", "content": prompts.WEATHER_QUESTION}]
-        call = self._call_tool(messages)
-        function = {"name": call.name, "arguments": call.arguments}
-        made = {"id": call.id, "type": "function", "function": function}
-        messages.append({"role": "assistant", "content": "", "tool_calls": [made]})
-        messages.append({"role": "tool", "tool_call_id": call.id, "content": prompts.WEATHER_RESULT})
-        try:
-            reply = self._chat_with_tools(messages, "auto")
-        except RefusedError as refusal:
-            message = "The server refused the result of its own tool call."
-            raise KtctlError(rules.TOOL_CALL_BROKEN.finding(message, evidence=[str(refusal)])) from refusal
-        if not (reply.text or reply.reasoning or reply.tool_calls):
-            raise KtctlError(rules.TOOL_CALL_BROKEN.finding("The answer to a tool's result was empty."))
-        return f"{call.name}({' '.join(call.arguments.split())})"
+        return tools.round_trip(self._subject)
 
     def _need_knowledge(self) -> None:
         if not self._subject.known_answer:
@@ -168,53 +138,26 @@ class Checks:
         raise KtctlError(rules.CONTEXT_NOT_SERVED.finding(message, evidence=[reason]))
 
     def _answer_after(self, filler: str, tokens: int) -> str:
+        message = f"After {tokens} tokens of other text, the server no longer answers a trivial question."
+        question = self._answered_question(rules.WRONG_ON_LONG_PROMPTS, message, filler)
+        return f"{question.answer}, after {tokens} tokens"
+
+    def _answered_question(self, rule: Rule, message: str | None = None, after: str = "") -> prompts.Question:
+        """One right answer of two will do: a small model may fumble any single question."""
         evidence = []
         for question in prompts.QUESTIONS[:2]:
-            right, said = self._examiner.ask(question, after=filler)
+            right, said = self._examiner.ask(question, after)
             if right:
-                return f"{question.answer}, after {tokens} tokens"
+                return question
             evidence += _wrong_answer(question, said)
-        message = f"After {tokens} tokens of other text, the server no longer answers a trivial question."
-        raise KtctlError(rules.WRONG_ON_LONG_PROMPTS.finding(message, evidence=evidence))
-
-    def _call_tool(self, messages: list[Message]) -> ToolCall:
-        try:
-            reply = self._chat_with_tools(messages, "auto")
-            if not reply.tool_calls:  # a small model may need telling
-                reply = self._chat_with_tools(messages, "required")
-        except RefusedError as refusal:
-            if refusal.is_bad_request:
-                raise NotApplicableError("the server takes no tools for this model") from refusal
-            raise
-        if not reply.tool_calls or reply.finish_reason == "length":
-            evidence = [f"got: {_quoted(reply.text)}"]
-            complete = reply.finish_reason != "length" and prompts.WEATHER_TOOL_NAME in reply.text
-            if complete and any(mark in reply.text for mark in _CALL_MARKUP):
-                message = "The model called the tool, but the server passed the call on as plain text."
-                raise KtctlError(rules.TOOL_CALL_BROKEN.finding(message, evidence=evidence))
-            warning = rules.TOOL_NOT_CALLED.finding(evidence=evidence)
-            raise NotApplicableError("the model made no call", warning)
-        call = next(iter(reply.tool_calls.values()))
-        if call.name != prompts.WEATHER_TOOL_NAME or not call.id or not _is_object(call.arguments):
-            message = "A streamed tool call lacks its id, its name or well-formed arguments."
-            raise KtctlError(rules.TOOL_CALL_BROKEN.finding(message, evidence=[f"got: {call}"]))
-        return call
-
-    def _chat_with_tools(self, messages: list[Message], choice: str) -> Reply:
-        return self._subject.client.chat(
-            messages,
-            tools=[prompts.WEATHER_TOOL],
-            tool_choice=choice,
-            temperature=0,
-            max_tokens=min(_TOOL_CALL_TOKENS, self._subject.context // 4),
-        )
+        raise KtctlError(rule.finding(message, evidence=evidence))
 
 
 def _require_finite(reply: Reply) -> None:
     for place, token in enumerate(reply.tokens, start=1):
         if not math.isfinite(token.logprob):
             message = f"Token {place} after a prompt of {reply.prompt_tokens} has no finite log probability."
-            raise KtctlError(rules.LOGPROBS_NOT_FINITE.finding(message, evidence=[_quoted(reply.text)]))
+            raise KtctlError(rules.LOGPROBS_NOT_FINITE.finding(message, evidence=[quoted(reply.text)]))
 
 
 def _compare(first: Reply, second: Reply, tolerance: float, rule: Rule, runs: str) -> str:
@@ -223,7 +166,7 @@ def _compare(first: Reply, second: Reply, tolerance: float, rule: Rule, runs: st
     if not gap <= tolerance:
         apart = f"are {gap:.2f} nats apart (tolerance {tolerance})" if math.isfinite(gap) else "disagree"
         message = f"{runs}, greedy and with the same {first.prompt_tokens}-token prompt, {apart}."
-        evidence = [f"one:   {_quoted(first.text)}", f"other: {_quoted(second.text)}"]
+        evidence = [f"one:   {quoted(first.text)}", f"other: {quoted(second.text)}"]
         raise KtctlError(rule.finding(message, evidence=evidence))
     return _closeness(gap, tolerance)
 
@@ -233,19 +176,4 @@ def _closeness(gap: float, tolerance: float) -> str:
 
 
 def _wrong_answer(question: prompts.Question, said: str) -> list[str]:
-    return [f"asked: {question.text}", f"got:   {_quoted(said)}, not {question.answer}"]
-
-
-def _joined(groups: Iterable[list[str]]) -> list[str]:
-    return [line for group in groups for line in group]
-
-
-def _quoted(text: str) -> str:
-    return repr(text[:100]) + ("..." if len(text) > 100 else "")
-
-
-def _is_object(arguments: str) -> bool:
-    try:
-        return isinstance(json.loads(arguments), dict)
-    except ValueError:
-        return False
+    return [f"asked: {question.text}", f"got:   {quoted(said)}, not {question.answer}"]

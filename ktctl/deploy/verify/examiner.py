@@ -7,12 +7,21 @@ from typing import Any
 from ktctl.deploy.client import Client, RefusedError
 from ktctl.deploy.reply import Reply
 from ktctl.deploy.verify import prompts
+from ktctl.findings import Finding
 
 SAMPLE_TOKENS = 12
 _SHORT_PROMPT_CHARACTERS = 150
 _ALTERNATIVES = 5
 _THINKING_TOKENS = 512  # a reasoning model names the answer well within these
 _TEMPLATE_TOKENS = 128  # room for a chat template, a question and a short answer
+
+
+class NotApplicableError(Exception):
+    """The check does not apply to this server, for the reason given."""
+
+    def __init__(self, reason: str, *warnings: Finding) -> None:
+        super().__init__(reason)
+        self.warnings = warnings
 
 
 @dataclass(frozen=True)
@@ -95,3 +104,8 @@ class Examiner:
                 if not refusal.is_bad_request:
                     raise
         return self.subject.uncached_options
+
+
+def quoted(text: str) -> str:
+    """A model's words as a line of evidence."""
+    return repr(text[:100]) + ("..." if len(text) > 100 else "")

@@ -25,22 +25,6 @@ QUESTIONS = (
     Question("Who wrote Romeo and Juliet? Answer with the name.", "Shakespeare"),
 )
 
-WEATHER_QUESTION = "What is the weather in Lisbon right now? Use the tool."
-WEATHER_RESULT = '{"temperature_celsius": 23, "sky": "clear"}'
-WEATHER_TOOL_NAME = "get_weather"
-WEATHER_TOOL = {
-    "type": "function",
-    "function": {
-        "name": WEATHER_TOOL_NAME,
-        "description": "Get the current weather in a city.",
-        "parameters": {
-            "type": "object",
-            "properties": {"city": {"type": "string", "description": "The city's name."}},
-            "required": ["city"],
-        },
-    },
-}
-
 # Unrelated subjects in ever new combinations, so that a long prompt visits most experts.
 _WHO = (
     *("The baker", "An engineer", "Our neighbour", "The young pilot", "A tired nurse", "The judge"),

@@ -7,8 +7,8 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from ktctl.deploy.verify import rules
-from ktctl.deploy.verify.checks import Checks, NotApplicableError
-from ktctl.deploy.verify.examiner import Examiner, Subject
+from ktctl.deploy.verify.checks import Checks
+from ktctl.deploy.verify.examiner import Examiner, NotApplicableError, Subject
 from ktctl.findings import Finding, KtctlError, has_errors
 from ktctl.progress import Progress, Stage
 

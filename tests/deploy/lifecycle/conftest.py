@@ -1,17 +1,25 @@
+import shutil
+
 import pytest
 
+from ktctl.machine.probing import probe
 from tests.support.cli import ktctl
 from tests.support.deployments import StandInSite, stop_everything
 
 
 @pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def measured_home(tmp_path_factory):
+    """Memory bandwidth takes a second to measure, so the tests share one measurement."""
+    home = tmp_path_factory.mktemp("measured")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KTCTL_HOME", str(home))
+        probe()
+    return home
 
 
 @pytest.fixture(autouse=True)
-def tidy_home(ktctl_home, shared_cache, monkeypatch):
-    (ktctl_home / "cache").symlink_to(shared_cache)  # bandwidth is measured once
+def tidy_home(ktctl_home, measured_home, monkeypatch):
+    shutil.copytree(measured_home, ktctl_home, dirs_exist_ok=True)
     monkeypatch.delenv("NOTIFY_SOCKET", raising=False)
     yield
     stop_everything()

@@ -91,10 +91,11 @@ def test_a_backend_killed_later_is_explained_and_started_again(running):
     refused = ktctl("chat", "demo", "Hello", "--json")
     assert refused.json["findings"][0]["kind"] == "host-oom"
     assert finding_ids(refused)[-1] == "not-running"
+    assert f"ktctl up {running.profile} -d" in refused.json["findings"][-1]["fix"]
     assert_up_recovers(running)
 
 
-def test_a_backend_that_hangs_later_is_replaced(running, monkeypatch):
+def test_a_backend_that_hangs_later_is_replaced(running):
     (frozen,) = running.processes()
     frozen.signal(signal.SIGSTOP)
     assert state() == "unresponsive"

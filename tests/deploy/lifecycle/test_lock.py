@@ -13,7 +13,7 @@ from ktctl.deploy.lifecycle import record_lock
 from ktctl.deploy.planning import plan_profile
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import ktctl
-from tests.support.deployments import Site, finding_ids
+from tests.support.deployments import Site, finding_ids, spawn_ktctl, wait_for
 from tests.support.hub import mock_hub
 
 REPO = "test/tiny"
@@ -55,6 +55,18 @@ def test_after_pull_up_needs_no_hub_and_guards_its_weights(pulled, hub):
     assert ktctl(*removal).status == 1
     assert ktctl("down", "tiny").status == 0
     assert ktctl(*removal).status == 0
+
+
+def test_down_stops_an_up_that_is_still_downloading(hub, tmp_path):
+    site = Site(tmp_path, "tiny", model=REPO, backend="bundled", context=256, resources={"gpus": []})
+    assert ktctl("plan", site.profile).status == 0
+    hub.fail("model.safetensors", "stall")
+    up = spawn_ktctl("up", site.profile, "-d")
+    wait_for(hub.stalled.is_set)
+    assert ktctl("status", "--json").json["deployments"][0]["state"] == "preparing"
+    assert ktctl("down", "tiny", "--json").json["was_running"]
+    assert up.wait() == 130
+    assert ktctl("status", "--all", "--json").json["deployments"] == []
 
 
 def test_a_moved_branch_is_followed_only_on_update(pulled, hub, tmp_path):
