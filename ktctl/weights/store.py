@@ -47,12 +47,19 @@ class Store:
                 findings += [replace(finding, severity=Severity.WARNING) for finding in error.findings]
         return findings
 
-    def find(self, name: str) -> Path:
-        """A conversion's folder, by its name or its path."""
-        for folder in self.folders():
-            if name == folder.name or Path(name).absolute() == folder:
-                return folder
-        raise KtctlError(UNKNOWN_CONVERSION.finding(f"{self.root} has no conversion named {name}."))
+    def find(self, names: Sequence[str]) -> Sequence[Path]:
+        """The folders of conversions that are named by their own name or path, or by their model."""
+        models = {conversion.folder: conversion.model for conversion in self.list()}
+        found = []
+        for name in names:
+            spellings = {name, str(Path(name).absolute())} if name else set()
+            matches = [
+                each for each in self.folders() if spellings & {each.name, str(each), models.get(each)}
+            ]
+            if not matches:
+                raise KtctlError(UNKNOWN_CONVERSION.finding(f"{self.root} has no conversion named {name}."))
+            found += matches
+        return tuple(dict.fromkeys(found))
 
     def is_ready(self, source: Source, encoder: Encoder) -> bool:
         conversion = self._current(source, encoder.recipe)

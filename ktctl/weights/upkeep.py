@@ -67,7 +67,9 @@ def remove(folders: Sequence[Path], progress: Progress) -> Removal:
         own = [path for folder in folders for path in _own_files(folder)]
         leftovers = [path for folder in folders for path in folder.glob(LEFTOVERS)]
         size = sum(path.lstat().st_size for path in (*own, *leftovers) if path.is_file())
-        if not progress.confirm(f"Delete {format_bytes(size)} of converted weights?"):
+        if not progress.confirm(
+            f"Delete {', '.join(folder.name for folder in folders)} ({format_bytes(size)})?"
+        ):
             raise KtctlError(REMOVAL_DECLINED.finding())
         for folder in folders:
             clear_leftovers(folder)

@@ -1,3 +1,4 @@
+import cProfile
 import json
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ktctl.findings import KtctlError
+from ktctl.model.describe import describe_model
+from ktctl.model.inspect import check_files
 from ktctl.weights.checkpoint import Checkpoint
 from tests.support.checkpoints import (
     FAMILIES,
@@ -160,6 +163,22 @@ def test_reading_rows_does_not_hold_the_tensor(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100_000
+
+
+def test_work_and_memory_grow_no_faster_than_the_tensors(tmp_path):
+    def cost(layers):
+        config = tiny_config(hidden_size=4, moe_intermediate_size=1, num_experts=32, num_hidden_layers=layers)
+        folder = save_checkpoint(tmp_path / str(layers), config, random_tensors(config), shards=layers)
+        tracemalloc.start()
+        with cProfile.Profile() as profile:
+            assert describe_model(str(folder)).num_layers == layers
+            assert check_files(folder) == []
+            Checkpoint(folder).expert(0, 0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return np.array([sum(entry.callcount for entry in profile.getstats()), peak])
+
+    assert (cost(50) < 11 * cost(5)).all()
 
 
 def edit_config(folder, **changes):

@@ -20,6 +20,7 @@ from ktctl.weights.locks import in_use, is_in_use
 from ktctl.weights.manifest import MANIFEST, open_conversion
 from ktctl.weights.recipe import Recipe, conversion_name
 from ktctl.weights.store import Store
+from ktctl.weights.upkeep import remove
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import ktctl
 from tests.support.encoders import SOURCE, PatternEncoder, Recorder, content
@@ -276,6 +277,19 @@ def test_rm_deletes_only_the_named_conversion():
     folder, other = convert().folder, convert(PatternEncoder(method="int8")).folder
     assert ktctl("weights", "rm", folder.name, "--json").json["freed_bytes"] > 3000
     assert list(Store().root.iterdir()) == [other]
+
+
+def test_rm_takes_a_model_for_all_of_its_conversions():
+    convert(), convert(PatternEncoder(method="int8"))
+    other = Store().convert(Source("owner/other"), PatternEncoder(), Progress()).folder
+    assert len(ktctl("weights", "rm", SOURCE.name, "--json").json["removed"]) == 2
+    assert Store().folders() == [other]
+
+
+def test_a_declined_removal_deletes_nothing():
+    with refused("removal-declined"):
+        remove([convert().folder], Recorder(agree=False))
+    assert rewritten() == []
 
 
 def test_rm_leaves_the_users_files(tmp_path):

@@ -71,7 +71,7 @@ def verify(
     from ktctl.weights.store import Store
 
     shelf, progress = Store(store), reporting()
-    folders = [shelf.find(name) for name in names] if names else shelf.folders()
+    folders = shelf.find(names) if names else shelf.folders()
     findings = [finding for folder in folders for finding in upkeep.verify(folder, progress)]
     if downloads:
         findings += upkeep.verify_downloads(
@@ -87,7 +87,7 @@ def verify(
 
 
 def remove(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="As `weights list` shows them.")],
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="A name or a model from the list.")],
     yes: options.YesOption = False,
     store: StoreOption = None,
     as_json: options.JsonOption = False,
@@ -97,7 +97,7 @@ def remove(
     from ktctl.weights import upkeep
     from ktctl.weights.store import Store
 
-    folders = list(dict.fromkeys(map(Store(store).find, names)))
+    folders = Store(store).find(names)
     removal = upkeep.remove(folders, reporting(yes=yes))
     if as_json:
         _print_json(

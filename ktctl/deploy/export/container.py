@@ -68,7 +68,8 @@ class Container:
 
     @property
     def optional_secrets(self) -> list[str]:
-        return ["HF_TOKEN"] if self.plan.case.model.source.repo and "HF_TOKEN" not in self.secrets else []
+        wanted = ("HF_TOKEN", "HF_ENDPOINT") if self.plan.case.model.source.repo else ()
+        return [name for name in wanted if name not in self.secrets]
 
     @property
     def gpus(self) -> list[Gpu]:
