@@ -22,7 +22,7 @@ from ktctl.deploy.verify.agreement import distance
 from ktctl.deploy.verify.checks import FRESH_TOLERANCE
 from ktctl.deploy.verify.prompts import filler
 from ktctl.findings import KtctlError
-from ktctl.units import MIB, format_bytes
+from ktctl.units import MIB
 
 NUM_PROMPTS = 40  # more than a server keeps, so that caches are made and dropped throughout
 BURST_CLIENTS = 100
@@ -114,7 +114,7 @@ def soak(server: Server, seconds: float, rate: int) -> bool:
     settled, last = max(memory[: 2 * third]), max(memory[-third:])
     is_flat = last - settled <= max(MAX_GROWTH, settled // 100)
     print(
-        f"The last third peaked {format_bytes(last - settled)} above the {format_bytes(settled)} before it."
+        f"Resident memory peaked at {settled / MIB:.1f} MiB, and in the last third at {last / MIB:.1f} MiB."
     )
     return is_flat and server.healthy() and not any(outcome.startswith("FAULT") for outcome in outcomes)
 

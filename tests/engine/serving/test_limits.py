@@ -95,6 +95,8 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(served):
         (CHAT, "top_logprobs", 3),
         (CHAT, "messages", image),
         (CHAT, "messages", []),
+        (CHAT, "messages", VALID[CHAT]["messages"] * 20_001),
+        (CHAT, "tools", [TOOL] * 1025),
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"role": "assistant", "tool_calls": [call]}]),
         (CHAT, "max_tokens", 0),

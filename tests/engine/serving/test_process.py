@@ -12,20 +12,24 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import openai
 import psutil
 import pytest
+from huggingface_hub import snapshot_download
 
 from ktctl.engine.config import API_KEY_VARIABLE, EngineConfig
 from tests.support.fake_engine import greedy, wait_until, write_model
+from tests.support.native import convert
+from tests.support.plans import GRANITE
 
 KEY = "key-that-must-not-show"
 
 
 class Engine:
-    def __init__(self, folder, module="tests.support.fake_engine", port=0):
+    def __init__(self, folder, module="tests.support.fake_engine", **settings):
         self.log, self.pause, self.broken = (folder / name for name in ("log", "pause", "broken"))
         self.port = None
-        arguments = EngineConfig(folder, folder, port=port).to_arguments()
+        arguments = EngineConfig(**{"model": folder, "weights": folder, "port": 0} | settings).to_arguments()
         variables = {API_KEY_VARIABLE: KEY, "FAKE_PAUSE": str(self.pause), "FAKE_BREAK": str(self.broken)}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -45,6 +49,11 @@ class Engine:
         method = "POST" if body else "GET"
         return httpx.request(method, url, json=body, headers=headers, timeout=None, trust_env=False)
 
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
     def complete(self):
         return self.request("/v1/completions", {"prompt": "Hi", "temperature": 0})
 
@@ -54,9 +63,7 @@ def engine(tmp_path):
     engine = Engine(write_model(tmp_path))
     engine.wait_for("Ready")
     yield engine
-    with suppress(ProcessLookupError):
-        os.killpg(engine.process.pid, signal.SIGKILL)
-    engine.process.wait()
+    engine.kill()
 
 
 def start_held_request(engine, pool):
@@ -112,7 +119,7 @@ def test_a_broken_model_answers_500_and_exits_with_the_cause(engine):
 
 def test_a_port_in_use_is_reported_before_anything_loads(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        engine = Engine(tmp_path, "ktctl.engine", taken.getsockname()[1])
+        engine = Engine(tmp_path, "ktctl.engine", port=taken.getsockname()[1])
         assert engine.process.wait() == 1
     assert engine.log.read_text().startswith("error[engine-cannot-listen]: ")
 
@@ -123,3 +130,35 @@ def test_a_folder_that_is_no_model_gives_a_finding_and_no_traceback(tmp_path, ha
     assert engine.process.wait() == 1
     assert re.search(r"^error\[[a-z-]+\]: ", engine.log.read_text(), re.M)
     assert "Traceback" not in engine.log.read_text()
+
+
+@pytest.mark.granite
+def test_granite_answers_calls_a_tool_and_uses_its_result(tmp_path, request):
+    model = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"]))
+    engine = Engine(tmp_path, "ktctl.engine", model=model, weights=convert(model, "int8").folder)
+    request.addfinalizer(engine.kill)
+    engine.wait_for("Ready")
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{engine.port}/v1", api_key=KEY)
+
+    def ask(messages, **options):
+        return client.chat.completions.create(
+            model="granite", messages=messages, temperature=0, max_tokens=60, **options
+        )
+
+    answer = ask([{"role": "user", "content": "What is the capital of France? Answer in one word."}]).choices[
+        0
+    ]
+    assert ("Paris" in answer.message.content, answer.finish_reason) == (True, "stop")
+
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the weather in a city.", "parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+    messages = [{"role": "user", "content": "What is the weather in Lisbon?"}]
+    first = ask(messages, tools=tools)
+    (call,) = first.choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("get_weather", '{"city": "Lisbon"}')
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 23, "sky": "clear"}'}
+    second = ask([*messages, first.choices[0].message, result], tools=tools)
+    assert "23" in second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens

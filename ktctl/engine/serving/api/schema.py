@@ -1,4 +1,7 @@
-"""The request bodies. A field that is not listed here is refused, and null means absent."""
+"""The request bodies. A field that is not listed here is refused, and null means absent.
+
+Long lists fail at their first bad item, so that a huge bad one does not cost a huge list of errors.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +11,8 @@ from pydantic_core import from_json
 from ktctl.engine.serving.errors import ApiError, unsupported
 
 MAX_CHOICES = 32
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
@@ -58,8 +63,6 @@ def _with_integer_keys(mapping: Any) -> Any:
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _NumTop = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-# Stopping at the first bad item keeps a huge bad list from costing a huge list of errors.
-_FAIL_FAST = Field(fail_fast=True)
 
 
 class _Part(BaseModel):
@@ -92,7 +95,7 @@ class Message(_Part):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Annotated[list[ToolCall], _FAIL_FAST] = []
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -161,7 +164,7 @@ class Request(_Part):
 
 class CompletionRequest(Request):
     prompt: Annotated[
-        list[str | Annotated[list[int], _FAIL_FAST]],
+        list[str | Annotated[list[int], Field(fail_fast=True)]],
         Field(min_length=1, max_length=MAX_CHOICES),
         BeforeValidator(_as_prompts),
     ]
@@ -171,12 +174,12 @@ class CompletionRequest(Request):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _NumTop = 0
-    tools: Annotated[list[Tool], _FAIL_FAST] = []
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Annotated[str, Field(max_length=20)] | None = None

@@ -5,6 +5,7 @@ loops or allocates without end, so templates run in a child process, which this 
 """
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -57,7 +58,8 @@ class Sandbox:
 
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", __name__]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}  # this ktctl, however found
+        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 def _refuse(message: str) -> NoReturn:
