@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -54,6 +54,11 @@ def check_tools(profile: Profile) -> Iterator[Finding]:
 def build_server(profile: Profile, progress: Progress) -> None:
     if missing := list(check_tools(profile)):
         raise KtctlError(*missing)
+    compile_programs(server_path(profile).parents[1], _PROGRAMS, progress, cuda=_wants_cuda(profile))
+
+
+def compile_programs(folder: Path, programs: Sequence[str], progress: Progress, cuda: bool = False) -> None:
+    """Leaves them in `folder`/bin, statically linked. Does nothing if `folder` is finished."""
     source = fetch_source(progress)
 
     def make(build: installs.Build) -> None:
@@ -65,16 +70,16 @@ def build_server(profile: Profile, progress: Progress) -> None:
             "CMAKE_SUPPRESS_REGENERATION": "ON",
             "BUILD_SHARED_LIBS": "OFF",
             "GGML_NATIVE": "ON",
-            **({"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": _nvcc()} if _wants_cuda(profile) else {}),
+            **({"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": _nvcc()} if cuda else {}),
         }
         definitions = (f"-D{name}={value}" for name, value in options.items())
         build.run(tools / "cmake", "-S", source, "-B", work, "-G", "Ninja", *definitions)
-        build.run(tools / "cmake", "--build", work, "--parallel", _jobs(), "--target", *_PROGRAMS)
-        for program in _PROGRAMS:
+        build.run(tools / "cmake", "--build", work, "--parallel", _jobs(), "--target", *programs)
+        for program in programs:
             (work / "bin" / program).rename(tools / program)
         shutil.rmtree(work)
 
-    installs.install(server_path(profile).parents[1], "Compiling llama.cpp for this machine", progress, make)
+    installs.install(folder, "Compiling llama.cpp for this machine", progress, make)
 
 
 def fetch_source(progress: Progress) -> Path:
