@@ -37,8 +37,8 @@ def measure(config: EngineConfig) -> dict[str, Any]:
     }
 
 
-def _answer_at_once(*arguments: Any) -> None:
-    finished = arguments[-2]
+def _answer_at_once(*arguments: Any, timeout: float) -> None:
+    finished = arguments[-1]
     finished[:] = 1
 
 

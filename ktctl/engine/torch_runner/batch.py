@@ -39,12 +39,12 @@ class Segment:
 @dataclass(frozen=True)
 class Batch:
     segments: Sequence[Segment]
+    table: torch.Tensor  # [sequences, span]: the slot at each position
     positions: torch.Tensor  # of each token in its sequence
     slots: torch.Tensor  # where each token's keys and values go
     live: torch.Tensor  # 1, or 0 for filler
     states: torch.Tensor  # each sequence's row of recurrent state
     logit_rows: torch.Tensor
-    table: torch.Tensor  # [sequences, span]: the slot at each position
 
 
 class Pass:
@@ -80,7 +80,7 @@ class BatchBuffers:
             self._table[row, : entry.cache.length].copy_(
                 torch.from_numpy(entry.cache.slots), non_blocking=True
             )
-        return Batch(_segments(entries), *fields, table=self._table[: len(entries), :span])
+        return Batch(_segments(entries), self._table[: len(entries), :span], *fields)
 
     def _upload(self, *arrays: NDArray[np.integer]) -> Sequence[torch.Tensor]:
         joined = torch.from_numpy(np.concatenate(arrays, dtype=np.int64))

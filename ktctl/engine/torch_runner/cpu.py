@@ -11,8 +11,10 @@ from ktctl import _kernels
 from ktctl.engine.config import EngineConfig, parse_pools
 from ktctl.engine.encoder import has_usable_codes
 from ktctl.engine.experts import load_experts, open_experts, start_workers
-from ktctl.engine.torch_runner import attend, sizes
+from ktctl.engine.torch_runner import sizes
+from ktctl.engine.torch_runner.attend import Attend, attend
 from ktctl.engine.torch_runner.dense import pack_matrix, read_matrix
+from ktctl.engine.torch_runner.device import Capture
 from ktctl.engine.torch_runner.routing_counts import RoutingCounts
 from ktctl.model import ModelFacts
 from ktctl.model.decoder import activation_of
@@ -22,7 +24,7 @@ from ktctl.weights.matrices import Matrix
 _log = logging.getLogger(__name__)
 
 
-class PackedLinear(torch.nn.Module):
+class PackedLinear(torch.nn.Module):  # type: ignore[misc]
     def __init__(
         self, workers: _kernels.Workers, method: str, matrix: Matrix, bias: torch.Tensor | None
     ) -> None:
@@ -61,12 +63,12 @@ class CpuLayers:
 class Cpu:
     place = torch.device("cpu")
     dtype = torch.float32
-    attend = staticmethod(attend.attend)
-    capture = None
+    capture: Capture | None = None
 
     def __init__(self, config: EngineConfig, facts: ModelFacts) -> None:
         self._config = config
         self._facts = facts
+        self.attend: Attend = attend
         self._workers = start_workers(config)
         if threads := sum(len(pool.cpus) for pool in parse_pools(config.pools)):
             torch.set_num_threads(threads)

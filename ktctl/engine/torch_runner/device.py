@@ -13,14 +13,15 @@ from ktctl.engine.torch_runner.routing_counts import RoutingCounts
 from ktctl.weights.matrices import Matrix
 
 Replay = Callable[[], NDArray[np.float32]]
+# Records a decoding pass, and returns how to repeat it on whatever its input buffers then hold.
+Capture = Callable[[Callable[[], torch.Tensor]], Replay]
 
 
 class Device(Protocol):
     place: torch.device
     dtype: torch.dtype
     attend: Attend
-    # Records a decoding pass, and returns how to repeat it on whatever its input buffers then hold.
-    capture: Callable[[Callable[[], torch.Tensor]], Replay] | None
+    capture: Capture | None
 
     def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module: ...
 

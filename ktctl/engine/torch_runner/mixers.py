@@ -59,7 +59,7 @@ class Mixers:
                 self._connect_latent(module, current, num_tokens + 1)
         model.config._attn_implementation = _IMPLEMENTATION
         # Models with an indexer insist on masks, though only the indexer that we replace would read them.
-        self.masks = defaultdict(lambda: torch.empty(1, 1, 1, 1)) if self.indexers else None
+        self.masks: Any = defaultdict(lambda: torch.empty(1, 1, 1, 1)) if self.indexers else None
 
     def check_connected(self) -> None:
         """After a pass: a layer that kept nothing would forget its context without a sign."""

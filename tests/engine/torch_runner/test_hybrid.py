@@ -143,7 +143,7 @@ def test_stalled_workers_end_a_replay_with_an_error(qwen, monkeypatch):
     woken = threading.Event()
     with gpu_runner(qwen[0]) as runner:
         monkeypatch.setattr(handover, "STALL_SECONDS", 0.2)
-        monkeypatch.setattr(_kernels, "serve_layers", lambda *_: woken.wait())
+        monkeypatch.setattr(_kernels, "serve_layers", lambda *_, timeout: woken.wait())
         with pytest.raises(KtctlError, match="gave no answer"):
             run_in_steps(runner, TOKENS[:1], [1])
         torch.cuda.synchronize()

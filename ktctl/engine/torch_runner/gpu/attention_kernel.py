@@ -1,4 +1,5 @@
 # ruff: noqa: N803  (Triton's compile-time values are upper case)
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Flash attention over the slot table. Lengths are read on the GPU, so one graph serves them all."""
 
 import torch

@@ -1,15 +1,15 @@
 """The torch runner with a GPU for the dense layers."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ktctl.engine.config import EngineConfig
 from ktctl.engine.encoder import has_usable_codes
+from ktctl.engine.torch_runner.attend import Attend
 from ktctl.engine.torch_runner.dense import pack_matrix, read_matrix
-from ktctl.engine.torch_runner.device import Replay
+from ktctl.engine.torch_runner.device import Capture
 from ktctl.engine.torch_runner.gpu import attention_kernel
 from ktctl.engine.torch_runner.gpu.graphs import DecodeGraphs
 from ktctl.engine.torch_runner.gpu.hybrid import HybridLayers
@@ -24,8 +24,8 @@ from ktctl.weights.matrices import Matrix
 
 def open_gpu(config: EngineConfig, facts: ModelFacts) -> "Gpu":
     # Otherwise prompts of different lengths leave blocks of VRAM that fit nothing else.
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     torch.set_num_threads(1)  # the cores belong to the experts' workers
     return Gpu(config, facts, torch.device(config.device), torch.bfloat16)
 
@@ -33,7 +33,6 @@ def open_gpu(config: EngineConfig, facts: ModelFacts) -> "Gpu":
 class Gpu:
     """In Triton's interpreter, all of it but the graphs also runs with the CPU as its `place`."""
 
-    attend = staticmethod(attention_kernel.attend)
     layers: HybridLayers
 
     def __init__(
@@ -43,7 +42,8 @@ class Gpu:
         self._facts = facts
         self.place = place
         self.dtype = dtype
-        self.capture: Callable[[Callable[[], torch.Tensor]], Replay] | None = None
+        self.attend: Attend = attention_kernel.attend
+        self.capture: Capture | None = None
 
     def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module:
         if not has_usable_codes(matrix):

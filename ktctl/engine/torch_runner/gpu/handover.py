@@ -114,10 +114,19 @@ class Handover:
         """Answer the flags of the one graph that is launched inside the block. The GPU must be idle."""
         self._requested.zero_()
         self._finished.zero_()
-        buffers = [buffer[:tokens].numpy() for buffer in (*self._request, self._outputs)]
+        inputs, ids, weights, outputs = (rows[:tokens].numpy() for rows in (*self._request, self._outputs))
         flags = self._requested.numpy(), self._finished.numpy()
         # The kernels' own limit is the longer one, so that a stall on either side is reported the same way.
-        serve = partial(_kernels.serve_layers, self._layers, *buffers, *flags, 4 * STALL_SECONDS)
+        serve = partial(
+            _kernels.serve_layers,
+            self._layers,
+            inputs,
+            ids,
+            weights,
+            outputs,
+            *flags,
+            timeout=4 * STALL_SECONDS,
+        )
         wait = self._thread.submit(serve, tokens)
         try:
             yield

@@ -1,4 +1,5 @@
 # ruff: noqa: N803  (Triton's compile-time values are upper case)
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """The GPU's side of the hand-over: kernels that write and poll pinned host memory from inside a graph."""
 
 import torch

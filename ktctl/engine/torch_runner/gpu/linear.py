@@ -8,7 +8,7 @@ from ktctl.engine.torch_runner.gpu.packed_kernel import DeviceStack, multiply, u
 _FUSED_TOKENS = 64
 
 
-class PlainLinear(torch.nn.Module):
+class PlainLinear(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
         self.weight = weight
@@ -27,7 +27,7 @@ class Head(PlainLinear):
         return logits if self.bias is None else logits + self.bias
 
 
-class Fp8Linear(torch.nn.Module):
+class Fp8Linear(torch.nn.Module):  # type: ignore[misc]
     """Stays 8-bit in VRAM and is widened on use, so it runs on GPUs without FP8 units."""
 
     def __init__(self, stack: DeviceStack, bias: torch.Tensor | None, dtype: torch.dtype) -> None:

@@ -1,4 +1,5 @@
 # ruff: noqa: N803  (Triton's compile-time values are upper case)
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """RMS normalization in one kernel, where transformers launches seven."""
 
 from typing import Any

@@ -1,4 +1,5 @@
 # ruff: noqa: N803, N806  (Triton's compile-time values are upper case)
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Matrix products straight from the packed format of docs/weight-format.md.
 
 Weights are widened in registers with integer operations, so no method needs FP8 units.
