@@ -37,6 +37,8 @@ PRIORS = {
     "float_gflops": 50,
     "link_share": 0.6,
 }
+# llama.cpp's expert matmul does about 40 GOP/s a core on granite's small experts.
+BACKEND_PRIORS = {"llama.cpp": {"int8_gflops": 50, "float_gflops": 35}}
 PRIOR_WEIGHT = 0.2  # doubling a constant costs as much as missing one measurement by 15%
 OUTLIER_SCALE = 0.15  # misses beyond this count linearly
 RANGE_COVERAGE = 0.8
@@ -117,7 +119,9 @@ def measurements(row: Mapping[str, Any], plan: Plan) -> Iterator[Measurement]:
     measured = row["measured"]
     if measured["decode_tok_s"]:
         yield Measurement(row["id"], plan.backend, plan.timing, measured["decode_tok_s"])
-    if measured["prefill_tok_s"]:
+    # ik_llama.cpp has its own, much faster, CPU kernels for prefill, and ktctl does not launch it.
+    on_other_kernels = "fork" in row["params"]["other"] and not plan.placement.gpu_prefill_threshold
+    if measured["prefill_tok_s"] and not on_other_kernels:
         tokens = measured["prefill_tokens"] or PREFILL_TOKENS
         yield Measurement(row["id"], plan.backend, plan.timing, measured["prefill_tok_s"], tokens)
     for longer in row["params"]["other"].get("longer_prompts", ()):
@@ -125,7 +129,7 @@ def measurements(row: Mapping[str, Any], plan: Plan) -> Iterator[Measurement]:
 
 
 def fit(backend: str, data: Sequence[Measurement]) -> SpeedConstants:
-    priors = np.array(list(PRIORS.values()))
+    priors = np.array(list((PRIORS | BACKEND_PRIORS.get(backend, {})).values()))
     limits = [math.log(1 / prior) if name.endswith("_share") else np.inf for name, prior in PRIORS.items()]
 
     def constants(steps: np.ndarray) -> SpeedConstants:

@@ -35,12 +35,12 @@ FITTED = {
     ),
     "llama.cpp": SpeedConstants(
         memory_share=0.62,
-        core_gb_s=8.7,
-        cpu_layer_us=60,
+        core_gb_s=8.9,
+        cpu_layer_us=59,
         gpu_layer_us=98,
-        int8_gflops=110,
-        float_gflops=45,
+        int8_gflops=50,
+        float_gflops=35,
         link_share=0.45,
-        further_socket_share=0.29,
+        further_socket_share=0.3,
     ),
 }

@@ -99,9 +99,15 @@ class Attempt:
         )
 
     @property
-    def distance(self) -> tuple[bool, int, int]:
-        """How far it is from working; less is nearer."""
-        return not self.ok, self.broken_rules, self.shortfall
+    def distance(self) -> tuple[bool, int, int, int]:
+        """How far it is from working; less is nearer. One kind of shortage is nearer than two."""
+        kinds_short = len({demand.rule.kind for demand in self.shortages})
+        return not self.ok, self.broken_rules, kinds_short, self.shortfall
+
+    @property
+    def cause(self) -> Finding:
+        """Why it does not work."""
+        return next(finding for finding in self.findings if finding.severity is Severity.ERROR)
 
     @cached_property
     def timing(self) -> Timing:

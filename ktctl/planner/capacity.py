@@ -104,7 +104,7 @@ def shortage_findings(short: Sequence[Demand]) -> list[Finding]:
 
 def _described_disk(case: Case) -> Filesystem | None:
     disk = case.machine.disk
-    return disk and Filesystem(-1, Path(disk.path or "/"), disk.free_bytes)
+    return Filesystem(-1, Path(disk.path or "/"), disk.free_bytes) if disk else None
 
 
 def _rounded_up(size: int) -> str:

@@ -36,15 +36,14 @@ def _accept(solver: Solver, context: int) -> Plan:
     chosen, *rivals = goals.rank_backends(bests, solver.profile.goal)
     findings = [*solver.findings, *chosen.findings, *_remarks(solver, chosen)]
     second = rivals[0] if rivals else _other_method(solver, chosen)
-    runner_up = second and RunnerUp(
-        second.problem.backend.name,
-        second.method.name,
-        second.timing.speed().decode_tok_s,
-        reasons.why_it_lost(second, chosen),
-    )
-    return Plan(
-        chosen, reasons.explain(solver, chosen, rivals), in_order(findings, solver.profile.allow), runner_up
-    )
+    runner_up = _runner_up(second, chosen) if second else None
+    explained = reasons.explain(solver, chosen, rivals)
+    return Plan(chosen, explained, in_order(findings, solver.profile.allow), runner_up)
+
+
+def _runner_up(second: Attempt, chosen: Attempt) -> RunnerUp:
+    backend, decode = second.problem.backend.name, second.timing.speed().decode_tok_s
+    return RunnerUp(backend, second.method.name, decode, reasons.why_it_lost(second, chosen))
 
 
 def _other_method(solver: Solver, chosen: Attempt) -> Attempt | None:
@@ -54,8 +53,7 @@ def _other_method(solver: Solver, chosen: Attempt) -> Attempt | None:
 
 def _refuse(solver: Solver) -> Plan:
     options = [solver.nearest(problem, solver.contexts[0]) for problem in solver.problems]
-    # A backend that could not run the model on any machine of this kind explains nothing.
-    nearest = min(options, key=lambda option: (option.nearest.broken_rules > 0, option.nearest.distance))
+    nearest = min(options, key=lambda option: option.nearest.distance)
     others = [_also_refused(option.nearest) for option in options if option is not nearest]
     findings = [*solver.findings, *nearest.best.findings, *_machine_concerns(nearest.best), *others]
     if solver.lock and first_working(replace(solver, inventory=replace(solver.inventory, lock=None))):
@@ -72,7 +70,7 @@ def _machine_concerns(attempt: Attempt) -> list[Finding]:
 
 
 def _also_refused(attempt: Attempt) -> Finding:
-    cause = next(finding for finding in attempt.findings if finding.severity is Severity.ERROR)
+    cause = attempt.cause
     message = f"{attempt.problem.backend.name} with {attempt.method.name} will not do either. {cause.message}"
     return replace(cause, message=message, severity=Severity.NOTE, evidence=(), changes={})
 

@@ -80,18 +80,19 @@ def _context(chosen: Attempt) -> str:
 
 def _method(solver: Solver, chosen: Attempt) -> str:
     problem, method, goal = chosen.problem, chosen.method, solver.profile.goal
-    if not chosen.ok:
+    if not chosen.ok or "method" in problem.pins:
         return "The smallest that this backend can use."
     offered = problem.backend.methods(problem.case)
     preferred = goals.by_preference(offered, goal)[0]
-    if goal == "speed" and method == preferred:
+    if goal == "speed" and method == preferred and len(offered) > 1:
         return f"The goal is speed, and at {8 * method.expert_bytes:.2g} bits a weight it reads the least."
     if method.error == 0:
         sentence = "The checkpoint's own precision, and it fits."
     elif method == preferred:
         sentence = "The nearest that this backend has to the checkpoint's own precision."
     else:
-        sentence = f"The best that works here: {preferred.name} does not."
+        passed_over = solver.option(problem, preferred, chosen.placement.context).nearest
+        sentence = f"The best that works here; {preferred.name} does not. {passed_over.cause.message}"
     fastest = goals.by_preference(offered, "speed")[0]
     if (gain := method.expert_bytes / fastest.expert_bytes) > goals.CLEARLY_FASTER:
         sentence += f" `goal: speed` prefers {fastest.name}, {gain:.1f} times smaller."

@@ -22,9 +22,9 @@ class Remedy:
 
     @property
     def summary(self) -> str:
-        edits = (
-            f"remove {key}" if value is None else f"{key}: {value}" for key, value in self.changes.items()
-        )
+        edits = [f"{key}: {value}" for key, value in self.changes.items() if value is not None]
+        if removed := [key for key, value in self.changes.items() if value is None]:
+            edits.append(f"remove {', '.join(removed)}")
         return f"{' and '.join(edits)} (fits as {self.method} on {self.backend})"
 
     def to_json(self) -> dict[str, Any]:
@@ -53,8 +53,17 @@ def find_remedies(solver: Solver, errors: Sequence[Finding], is_short: bool) -> 
         seen.append(changes)
         # The last variant gives up the most, so the others are tried only if it works.
         if last := _try(solver, changes):
-            remedies.append(next(filter(None, (_try(solver, other) for other in variants[:-1])), last))
+            first = next(filter(None, (_try(solver, other) for other in variants[:-1])), last)
+            remedies.append(_trimmed(solver, first))
     return remedies
+
+
+def _trimmed(solver: Solver, remedy: Remedy) -> Remedy:
+    """Without the edits that it works without."""
+    for key in list(remedy.changes):
+        if rest := {other: value for other, value in remedy.changes.items() if other != key}:
+            remedy = _try(solver, rest) or remedy
+    return remedy
 
 
 def _candidates(solver: Solver, errors: Sequence[Finding], is_short: bool) -> Iterator[Sequence[Changes]]:
@@ -96,7 +105,7 @@ def _try(solver: Solver, changes: Changes) -> Remedy | None:
     if profile.weights != solver.profile.weights:
         inventory = replace(inventory, existing={})
     attempt = first_working(Solver(profile, solver.machine, solver.model, inventory))
-    return attempt and Remedy(changes, attempt.problem.backend.name, attempt.method.name)
+    return Remedy(changes, attempt.problem.backend.name, attempt.method.name) if attempt else None
 
 
 def first_working(solver: Solver) -> Attempt | None:

@@ -16,9 +16,10 @@ from ktctl.model import ModelFacts
 from ktctl.planner import checks, goals, rules
 from ktctl.planner.attempt import Attempt, Problem
 from ktctl.planner.search import Search, best_of, searches
-from ktctl.profile import DEFAULT_CONTEXT, Goal, Profile
+from ktctl.profile import DEFAULT_CONTEXT, Profile
 
 SHORTEST_CONTEXT = 4096  # that `auto` falls back to
+_HOPELESS = 1.2  # experts this much larger than all memory together are not worth a search
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,16 @@ class Solver:
             findings.append(rules.UNKNOWN_METHOD.finding(message, changes={"placement.method": None}))
         return findings
 
-    def options(self, problem: Problem, context: int, goal: Goal | None = None) -> Iterator[Option]:
+    def option(self, problem: Problem, method: Method, context: int) -> Option:
+        return Option([(search, search.settle(context)) for search in searches(problem, method)])
+
+    def options(self, problem: Problem, context: int) -> Iterator[Option]:
         """The methods that work, in the order that the goal prefers."""
         case = problem.case
         room = case.share.ram_bytes + sum(gpu.memory_bytes for gpu in case.share.gpus)
-        for method in goals.by_preference(self._methods(problem), goal or self.profile.goal):
-            if self.allowed or case.model.parameters.routed_experts * method.expert_bytes <= room:
-                option = self._option(problem, method, context)
+        for method in goals.by_preference(self._methods(problem), self.profile.goal):
+            if self.allowed or case.model.parameters.routed_experts * method.expert_bytes <= room * _HOPELESS:
+                option = self.option(problem, method, context)
                 if option.nearest.ok:
                     yield option
 
@@ -114,7 +118,7 @@ class Solver:
         """The smallest method that breaks no rule, or else the one that breaks the fewest."""
         tried = []
         for method in sorted(self._methods(problem), key=lambda method: method.expert_bytes):
-            tried.append(self._option(problem, method, context))
+            tried.append(self.option(problem, method, context))
             if not tried[-1].nearest.broken_rules:
                 break
         return min(tried, key=lambda option: option.nearest.distance)
@@ -151,9 +155,6 @@ class Solver:
     def _methods(self, problem: Problem) -> Sequence[Method]:
         pinned = self._pinned_method(problem)
         return [pinned] if pinned else problem.backend.methods(problem.case)
-
-    def _option(self, problem: Problem, method: Method, context: int) -> Option:
-        return Option([(search, search.settle(context)) for search in searches(problem, method)])
 
 
 def halvings(context: int, shortest: int) -> list[int]:

@@ -59,7 +59,7 @@ def test_pins_beat_the_lock_which_beats_auto():
 
 
 def test_a_lock_that_no_longer_fits_keeps_its_weights():
-    lock = plan_of(QWEN_30B, make_machine(gpus=[RTX_4090]), goal="speed").lock
+    lock = plan_of(QWEN_30B, make_machine(gpus=[RTX_4090]), backend="bundled", goal="speed").lock
     plan = plan_of(QWEN_30B, make_machine(gpus=[{**RTX_4090, "free_gib": 12}]), Inventory(lock=lock))
     assert plan.ok
     assert plan.placement.method == lock.placement.method

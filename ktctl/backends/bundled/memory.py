@@ -20,8 +20,9 @@ _CONVERTER_BYTES, _CONVERTER_THREAD_BYTES = 150 * MIB, 4 * MIB
 def ledger(case: Case, placement: Placement) -> Ledger:
     model, method, config = case.model, placement.method, engine.sizing(case, placement)
     native = engine.is_native(case, placement.on_gpu)
+    vram: dict[str, int] = {}
     if native:
-        ram, vram = layout.native_memory_items(model, config, method), {}
+        ram = layout.native_memory_items(model, config, method)
     else:
         ram, vram = sizes.memory_items(model, config, _expert_bytes(case, method))
     nodes = _weight_nodes(case, placement.threadpools, placement.threads)

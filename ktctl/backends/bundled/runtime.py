@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
 
 import ktctl
 from ktctl import files, paths
@@ -27,7 +27,8 @@ from ktctl.profile import Profile
 from ktctl.progress import Progress
 from ktctl.units import GIB
 
-TORCH_REQUIREMENTS = ("torch>=2.11", "transformers>=5.17")
+_OLDEST = {"torch": "2.11", "transformers": "5.17"}
+TORCH_REQUIREMENTS = tuple(f"{name}>={version}" for name, version in _OLDEST.items())
 TORCH_BYTES = 6 * GIB  # with its CUDA libraries
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -93,16 +94,14 @@ def find_runtime(profile: Profile) -> BundledRuntime:
 
 def find_torch(search_path: Sequence[str]) -> Torch | None:
     """From metadata and source, as importing torch takes seconds."""
-    found = {}
-    for requirement in map(Requirement, TORCH_REQUIREMENTS):
-        package = next(iter(distributions(name=requirement.name, path=list(search_path))), None)
-        if package is None or not requirement.specifier.contains(package.version, prereleases=True):
-            return None
-        found[requirement.name] = package
     try:
-        build = _CUDA_BUILD.search(found["torch"].locate_file("torch/version.py").read_text(encoding="utf-8"))
-    except OSError:
+        found = {name: next(iter(distributions(name=name, path=list(search_path)))) for name in _OLDEST}
+        if any(Version(found[name].version).release < Version(_OLDEST[name]).release for name in _OLDEST):
+            return None
+        source = Path(str(found["torch"].locate_file("torch/version.py"))).read_text(encoding="utf-8")
+    except (StopIteration, InvalidVersion, OSError):
         return None
+    build = _CUDA_BUILD.search(source)
     return Torch(int(build[1]) if build else None)
 
 
