@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import Annotated, NoReturn
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
@@ -19,6 +20,7 @@ from ktctl.cli import commands, failures, options, output
 from ktctl.findings import BadInputError, Finding, KtctlError
 
 _INTERRUPTED_STATUS = 128 + signal.SIGINT
+_HELP_FLAGS = ["-h", "--help"]
 _EPILOG = "Start with: ktctl init, then ktctl up PROFILE -d. Every command's --help has an example."
 
 
@@ -40,8 +42,7 @@ def build_app() -> typer.Typer:
         name="ktctl",
         cls=_Commands,
         epilog=_EPILOG,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": _HELP_FLAGS},
     )
 
     @app.callback()
@@ -75,9 +76,20 @@ def run(arguments: Sequence[str]) -> int:
     return status
 
 
+def _hide_flag_types(command: Any) -> None:
+    """Typer would show `--json <bool>`, as if a flag took a value."""
+    for parameter in command.get_params(typer.Context(command, help_option_names=_HELP_FLAGS)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_flag_types(subcommand)
+
+
 def _invoke(arguments: Sequence[str]) -> int:
+    root = typer.main.get_command(build_app())
+    _hide_flag_types(root)
     try:
-        status = build_app()(list(arguments), prog_name="ktctl", standalone_mode=False)
+        status = root.main(list(arguments), prog_name="ktctl", standalone_mode=False)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path.split()[1:] if context else []
@@ -92,9 +104,7 @@ def _invoke(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     _insist_on_utf8()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a file's name or a model's text may not be valid Unicode
+    _mend_streams()
     # A service manager's stop gets the same clean-up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -108,6 +118,15 @@ def _insist_on_utf8() -> None:
     if sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys.orig_argv[:3]:
         os.environ["PYTHONUTF8"] = "1"  # for the backends too
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
+def _mend_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:  # it was closed, and the next file to be opened would take its number
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a file's name or a model's text may not be valid Unicode
 
 
 def _drop_unwritable_output() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -31,6 +32,7 @@ from ktctl.units import format_bytes
 from ktctl.weights.locks import in_use
 
 _SHORTEST_SECRET = 8  # blanking out a value such as `1` would only ruin the log
+_TIMESTAMP = re.compile(r"^\[?\d[\d:. -]{6,30}\]?")
 _OBSERVATION_SECONDS = 1.0
 _FASTEST_POLL_SECONDS = 0.03
 
@@ -97,7 +99,7 @@ def wait_until_loaded(server: Server, progress: Progress) -> None:
             gained = max(0, min(seen.usage.resident_bytes, expected) - shown)
             shown += gained
             stage.advance(gained)
-            stage.detail(seen.last_line)
+            stage.detail(_TIMESTAMP.sub("", seen.last_line))
         stage.detail(f"{format_bytes(server.usage().resident_bytes)} in RAM")
 
 

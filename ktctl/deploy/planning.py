@@ -11,7 +11,7 @@ from ktctl.deploy import rules
 from ktctl.deploy.lockfile import LockFile, lock_path, read_lock, unsettles_placement
 from ktctl.deploy.server import Server, running_servers
 from ktctl.deploy.settings import Change, differences, resolved_settings
-from ktctl.findings import Finding, KtctlError, has_errors
+from ktctl.findings import Finding, KtctlError, Severity, has_errors
 from ktctl.machine import Machine
 from ktctl.machine.loading import load_machine
 from ktctl.machine.probing import probe
@@ -118,7 +118,8 @@ def _follow(
                 profile = pinned
                 inventory = replace(inventory, runtimes={**inventory.runtimes, lock.backend: runtime})
     plan = make_plan(profile, machine, model, inventory)
-    return replace(plan, findings=[*plan.findings, *_lock_findings(lock, plan)])
+    findings = [*plan.findings, *_lock_findings(lock, plan)]
+    return replace(plan, findings=sorted(findings, key=lambda each: each.severity is not Severity.ERROR))
 
 
 def _lock_findings(lock: LockFile, plan: Plan) -> list[Finding]:

@@ -44,6 +44,7 @@ def test_help_imports_nothing_heavy():
 def test_bare_ktctl_and_version():
     assert ktctl().status == 0
     assert "Usage" in ktctl().stdout
+    assert "<bool>" not in ktctl("up", "-h").stdout
     assert ktctl("--version").stdout == f"ktctl {__version__}\n"
 
 
@@ -80,6 +81,10 @@ def test_a_reader_that_has_gone_is_no_error_to_show():
     process = spawn_ktctl("status", "--json", stdout=writer)
     os.close(writer)
     assert process.communicate()[1] == ""
+
+
+def test_closed_streams_are_no_error():
+    subprocess.run(["sh", "-c", '"$0" -m ktctl status <&- >&- 2>&-', sys.executable], check=True)
 
 
 def test_a_locale_without_unicode_still_finds_and_names_files(tmp_path):

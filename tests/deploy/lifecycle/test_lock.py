@@ -1,8 +1,10 @@
 """The lock file, with the real bundled backend on a tiny model from a hub."""
 
+import errno
 import json
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -10,11 +12,13 @@ from ktctl.backends.bundled.backend import Bundled
 from ktctl.backends.children import run_child
 from ktctl.backends.llamacpp.rules import NOT_FOUND
 from ktctl.deploy.lifecycle import record_lock
-from ktctl.deploy.planning import plan_profile
+from ktctl.deploy.planning import plan_for, plan_profile
+from ktctl.profile import load_profile
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import ktctl
 from tests.support.deployments import Site, finding_ids, spawn_ktctl, wait_for
 from tests.support.hub import mock_hub
+from tests.support.machines import make_machine
 
 REPO = "test/tiny"
 
@@ -135,6 +139,29 @@ def test_a_lock_that_cannot_be_followed(pulled, fields, finding, update_mends):
     rewrite(pulled, **fields)
     assert finding_ids(ktctl("pull", pulled.profile, "--json"))[0] == finding
     assert ktctl("pull", pulled.profile, "--update", "--json").json["ok"] == update_mends
+
+
+def test_a_read_only_folder_costs_only_the_lock(pulled, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    pulled.lock.unlink()
+    monkeypatch.setattr("ktctl.deploy.lifecycle.write_lock", refuse)
+    result = ktctl("pull", pulled.profile, "--json")
+    assert (result.status, finding_ids(result)[-1]) == (0, "lock-not-written")
+
+
+def test_the_locked_runtime_version_outlasts_a_newer_default(tmp_path):
+    model = write_checkpoint(tmp_path / "model", hidden_size=256, moe_intermediate_size=256)
+    site = Site(tmp_path, "kt", model=str(model), backend="ktransformers", context=256)
+    gpu = {"name": "RTX 4090", "memory_gib": 24, "compute_capability": 8.9}
+    machine = replace(make_machine(gpus=[gpu]), is_local=True)
+    profile = load_profile(site.profile)
+    record_lock(plan_for(profile, machine).plan, profile)
+    rewrite(site, backend_version="0.7.0")
+    followed = plan_for(profile, machine)
+    assert (followed.plan.case.runtime.version, followed.drift) == ("0.7.0", [])
+    assert plan_for(profile, machine, update=True).plan.case.runtime.version != "0.7.0"
 
 
 def test_a_failed_conversion_is_diagnosed_while_the_old_server_runs_on(pulled, monkeypatch):
