@@ -12,6 +12,9 @@ NEEDS_REMOTE_CODE = Rule(
     "If you trust the publisher, set trust_remote_code: true.",
 )
 
+_TRUST = {"trust_remote_code": True}
+_WITH_OWN_TOKENIZER = ("kimi_k2", "kimi_k25")
+
 
 def check_remote_code(case: Case) -> Iterator[Finding]:
     """Model classes need no trust, as the backends have their own. A tokenizer without a JSON file does."""
@@ -20,7 +23,10 @@ def check_remote_code(case: Case) -> Iterator[Finding]:
         return
     if "tokenizer_config.json" in names:
         message = f"The tokenizer of {case.model.source.name} is Python code that comes with the model."
-        yield NEEDS_REMOTE_CODE.finding(message, changes={"trust_remote_code": True})
+        yield NEEDS_REMOTE_CODE.finding(message, changes=_TRUST)
+    elif case.model.model_type in _WITH_OWN_TOKENIZER:
+        message = "Models of this family come with a tokenizer in Python, which may not run yet."
+        yield NEEDS_REMOTE_CODE.finding(message, severity=Severity.WARNING, changes=_TRUST)
     else:
         message = (
             "The model comes with Python code, and its config alone does not show whether that must run."

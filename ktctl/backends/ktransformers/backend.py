@@ -72,7 +72,7 @@ class KTransformers(Backend):
         return pools.assign_pools(case, placement)
 
     def check(self, case: Case, placement: Placement) -> Iterable[Finding]:
-        return checks.check(case, placement, _environment(case))
+        return checks.check(case, placement, runtime.environment_of(case))
 
     def ledger(self, case: Case, placement: Placement) -> Ledger:
         experts = experts_of(case, placement.method)
@@ -154,13 +154,6 @@ class KTransformers(Backend):
     def _child_environment(self, profile: Profile) -> dict[str, str]:
         dropped = {name for pattern in self.dropped_variables for name in fnmatch.filter(os.environ, pattern)}
         return {name: value for name, value in os.environ.items() if name not in dropped} | profile.env
-
-
-def _environment(case: Case) -> runtime.Environment:
-    found = case.runtime
-    if isinstance(found, runtime.Environment):
-        return found
-    return runtime.Environment(found.version, found.executable, found.installed)
 
 
 def _converts(case: Case, experts: Experts) -> bool:

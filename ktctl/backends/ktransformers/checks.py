@@ -57,6 +57,10 @@ def _check_model(case: Case, environment: Environment) -> Iterator[Finding]:
         yield rules.UNSUPPORTED_MODEL.finding(message, fix="Use a newer version.", changes=_AUTO_RUNTIME)
     elif family is families.UNKNOWN:
         yield rules.UNKNOWN_FAMILY.finding(f"KTransformers has no recipe for {model.model_type}.")
+    elif families.is_multimodal(model):
+        yield rules.CUDNN_CHECK.finding(
+            "ktctl turns off SGLang's check of cuDNN, which matters for images only."
+        )
 
 
 def _check_method(case: Case, kernel: Kernel, environment: Environment) -> Iterator[Finding]:

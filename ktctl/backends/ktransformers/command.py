@@ -7,10 +7,11 @@ from pathlib import Path
 from ktctl.backends.arguments import flags_in
 from ktctl.backends.interface import Case
 from ktctl.backends.ktransformers import memory
-from ktctl.backends.ktransformers.families import DEEPSEEK_V4, family_of, parsers
+from ktctl.backends.ktransformers.families import DEEPSEEK_V4, family_of, is_multimodal, parsers
 from ktctl.backends.ktransformers.gpus import attention_backend, gpus_in_use, oldest_capability
 from ktctl.backends.ktransformers.methods import NVFP4, Experts
 from ktctl.backends.ktransformers.pools import pool_nodes
+from ktctl.backends.ktransformers.runtime import environment_of
 from ktctl.backends.placement import Placement
 from ktctl.backends.storage import checkpoint_folder, visible_gpus
 from ktctl.engine.config import API_KEY_VARIABLE
@@ -61,6 +62,7 @@ _WITH_KEY = (
     f"import os, runpy, sys; sys.argv.append('--api-key=' + os.environ.pop('{API_KEY_VARIABLE}')); "
     f"runpy.run_module('{_MODULE}', run_name='__main__', alter_sys=True)"
 )
+_SYSTEM_FOLDERS = ("/usr/local/cuda/bin", "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin")
 _WATCHDOG_SECONDS = 3000  # a chunk of prefill on the CPU can take minutes
 
 
@@ -78,6 +80,7 @@ def environment(case: Case, placement: Placement, experts: Experts) -> dict[str,
     model = case.model
     env = {
         **visible_gpus(case, [each.gpu.index for each in gpus_in_use(case, placement)]),
+        "PATH": _search_path(case),
         "PYTHONSAFEPATH": "1",  # or a checkout of sglang in the current folder would be imported
         # By default /health generates a token, and so fails during a long prefill.
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
@@ -88,7 +91,7 @@ def environment(case: Case, placement: Placement, experts: Experts) -> dict[str,
         env["SGLANG_DSV4_2604_SUBMODE"] = "2604B" if model.config.get("swiglu_limit") else "2604A"
     elif "deepseek" in f"{model.model_type} {model.architecture}".lower() or model.latent:
         env["SGLANG_APPLY_CONFIG_BACKUP"] = "none"  # or its config is laid over DeepSeek-V4's
-    if model.architecture.endswith("ConditionalGeneration"):
+    if is_multimodal(model):
         env["SGLANG_DISABLE_CUDNN_CHECK"] = "1"
     if placement.tensor_parallel > 1:
         env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # the plan is for the smallest GPU
@@ -141,6 +144,13 @@ def _defaults(case: Case, placement: Placement) -> dict[str, object]:
         "--enable-cache-report": True,
         **family_of(model).arguments,
     }
+
+
+def _search_path(case: Case) -> str:
+    """Kernels are compiled at start-up by the `ninja` on PATH, which is the environment's own."""
+    runtime = environment_of(case)
+    folders = (str(runtime.executable.parent), *runtime.compiler_folders, *_SYSTEM_FOLDERS)
+    return ":".join(dict.fromkeys(folders))
 
 
 def _spell(flag: str, value: object) -> Iterable[str]:

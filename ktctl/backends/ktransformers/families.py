@@ -87,6 +87,10 @@ def family_of(model: ModelFacts) -> Family:
     return _FAMILIES.get(model.model_type, UNKNOWN)
 
 
+def is_multimodal(model: ModelFacts) -> bool:
+    return model.architecture.endswith("ConditionalGeneration")
+
+
 def parsers(model: ModelFacts, template: str | None) -> tuple[str | None, str | None]:
     """The tool-call and reasoning parsers. Models of one architecture differ here, so the template decides.
 

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from ktctl.backends.interface import Case
-from ktctl.backends.ktransformers.families import DEEPSEEK_V4, family_of
+from ktctl.backends.ktransformers.families import DEEPSEEK_V4, family_of, is_multimodal
 from ktctl.backends.ktransformers.gpus import ADA, gpus_in_use, oldest_capability
 from ktctl.backends.ktransformers.methods import MXFP4, Experts
 from ktctl.backends.ktransformers.pools import pool_nodes
@@ -20,6 +20,7 @@ _SERVER_RAM = 4 * GIB  # the HTTP, tokenizer and detokenizer processes, each wit
 _RANK_RAM = 3 * GIB
 _CUDA_RUNTIME = 1536 * MIB  # the context, cuBLAS and attention workspaces, and decode graphs
 _NCCL_BUFFERS = 512 * MIB
+_LARGEST_VISION_TOWER = GIB  # what else is stored but not counted, the prediction layers, is not loaded
 _SPARSE_FP8_SCALE = 656 / 576  # an FP8 latent keeps its scales, and its rotary part in 16 bits
 _SMALLEST_WINDOW_POOL = 0.1
 _LARGEST_FRACTION = 0.98
@@ -104,8 +105,8 @@ def _dense_bytes(model: ModelFacts, gpus: int) -> int:
     if latent := model.latent:
         ranks = latent.kv_rank + latent.rope_dim + (latent.query_rank or 0)
         whole += model.num_layers * model.hidden_size * ranks * weight_bytes
-    vision = parameters.unserved * 2 if model.architecture.endswith("ConditionalGeneration") else 0
-    return int((split + min(vision, GIB) + whole * (gpus - 1)) / gpus)
+    vision = min(parameters.unserved * 2, _LARGEST_VISION_TOWER) if is_multimodal(model) else 0
+    return int((split + vision + whole * (gpus - 1)) / gpus)
 
 
 def _kv_bytes(case: Case, placement: Placement) -> int:

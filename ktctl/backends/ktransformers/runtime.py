@@ -17,6 +17,7 @@ from packaging.version import InvalidVersion, Version
 
 from ktctl import paths
 from ktctl.backends import installs
+from ktctl.backends.interface import Case
 from ktctl.backends.inventory import Runtime
 from ktctl.backends.ktransformers import race, rules
 from ktctl.findings import Finding
@@ -63,6 +64,7 @@ class Environment(Runtime):
     flags: frozenset[str] | None = None
     racing_loaders: Mapping[str, bool] = field(default_factory=dict)
     fp8_fallback: bool | None = None
+    compiler_folders: tuple[str, ...] = ()  # where nvcc and the C++ compiler were found
 
     @cached_property
     def release(self) -> Version | None:
@@ -70,6 +72,15 @@ class Environment(Runtime):
 
     def is_before(self, version: str) -> bool:
         return self.release is not None and self.release < Version(version)
+
+
+def environment_of(case: Case) -> Environment:
+    found = case.runtime
+    return (
+        found
+        if isinstance(found, Environment)
+        else Environment(found.version, found.executable, found.installed)
+    )
 
 
 def parse_version(text: str) -> Version | None:
@@ -99,7 +110,10 @@ def find_environment(profile: Profile) -> Environment:
         message = f"runtime.version is {expected.version}, but {found.executable} has {found.version}."
         fix = "Set runtime.version to auto. If the lock file holds that version, run `ktctl up --update`."
         findings.append(rules.NOT_INSTALLED.finding(message, fix=fix, changes={"runtime.version": None}))
-    return replace(found, findings=tuple(findings))
+    compilers = filter(None, map(shutil.which, ("nvcc", "c++")))
+    return replace(
+        found, findings=tuple(findings), compiler_folders=tuple(str(Path(each).parent) for each in compilers)
+    )
 
 
 def installed_environments() -> list[Environment]:

@@ -39,7 +39,7 @@ class LlamaCpp(Backend):
         if known := [method for method in offered if method]:
             return sorted(known, key=lambda method: method.expert_bytes)
         precision = case.model.expert_precision
-        names = ("MXFP4",) if precision.format is Format.MXFP4 else _MADE_TYPES
+        names: Sequence[str] = ("MXFP4",) if precision.format is Format.MXFP4 else _MADE_TYPES
         if precision.is_float:
             names = (*names, "BF16")
         return [method_of(case.model, gguf_of(case, name)) for name in names]

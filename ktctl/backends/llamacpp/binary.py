@@ -11,6 +11,7 @@ from pathlib import Path
 from ktctl.backends import installs
 from ktctl.backends.inventory import Runtime
 from ktctl.backends.llamacpp import building, rules
+from ktctl.findings import Finding
 from ktctl.profile import Profile
 
 SERVER = "llama-server"
@@ -54,14 +55,15 @@ def parse_build(version: str) -> int | None:
 def expected_binary(profile: Profile) -> Binary:
     path, version = profile.runtime.path, profile.runtime.version
     if path:
-        return Binary(version or "unknown", path, installed=True)
-    return Binary(version or building.VERSION, building.server_path(profile), installed=False)
+        return Binary(version or "unknown", path if "server" in path.name else path / SERVER, installed=True)
+    ours = version is None or _wants_source(profile)
+    return Binary(building.VERSION if ours else str(version), building.server_path(profile), installed=False)
 
 
 def find_binary(profile: Profile) -> Binary:
     """`runtime.path`, or else the one that ktctl built, or else the one on PATH."""
     expected, pinned = expected_binary(profile), profile.runtime.version
-    wants_source = (pinned or "").lower().startswith("source")
+    wants_source = _wants_source(profile)
     on_path = None if wants_source else shutil.which(SERVER)
     if profile.runtime.path:
         found = inspect_binary(profile.runtime.path)
@@ -69,8 +71,10 @@ def find_binary(profile: Profile) -> Binary:
         found = replace(inspect_binary(expected.executable), version=building.VERSION)
     elif on_path:
         found = inspect_binary(Path(on_path).absolute())
-    else:
+    elif expected.version == building.VERSION:
         return replace(expected, findings=tuple(building.check_tools(profile)))
+    else:
+        return replace(expected, findings=(cannot_fetch(expected),))
     if (build := parse_build(pinned or "")) is None or found.build == build:
         return found
     if found.version == "unknown":
@@ -81,6 +85,11 @@ def find_binary(profile: Profile) -> Binary:
         changes={"runtime.version": None},
     )
     return replace(found, findings=(*found.findings, finding))
+
+
+def cannot_fetch(binary: Binary) -> Finding:
+    message = f"ktctl compiles {building.VERSION} only; {binary.version} has to be installed by hand."
+    return rules.BUILD_UNAVAILABLE.finding(message, changes={"runtime.version": None})
 
 
 def inspect_binary(path: Path) -> Binary:
@@ -107,6 +116,10 @@ def inspect_binary(path: Path) -> Binary:
         cpu_features=_cpu_features(server, flags),
         sees_gpus=None if devices is None else bool(re.search(r"^\s+\w+\d: .* MiB", devices, re.MULTILINE)),
     )
+
+
+def _wants_source(profile: Profile) -> bool:
+    return (profile.runtime.version or "").lower().startswith("source")
 
 
 def _quantizer_beside(server: Path) -> Path:

@@ -1,11 +1,12 @@
 """llama.cpp's rules applied to a placement."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ktctl.backends.arguments import flags_in, unknown_flags, value_of
 from ktctl.backends.interface import Case
 from ktctl.backends.llamacpp import building, memory, rules
-from ktctl.backends.llamacpp.binary import Binary
+from ktctl.backends.llamacpp.binary import Binary, cannot_fetch
 from ktctl.backends.llamacpp.encoder import needs_quantizer
 from ktctl.backends.llamacpp.files import Gguf, gguf_of
 from ktctl.backends.llamacpp.options import Options, options_for
@@ -66,12 +67,8 @@ def _check_build(case: Case, placement: Placement, gguf: Gguf, options: Options)
         )
     if placement.on_gpu and on_cpu and binary.flags and "--override-tensor" not in binary.flags:
         yield rules.UNKNOWN_FLAG.finding(f"{binary.executable} is too old to keep experts on the CPU (-ot).")
-    if not binary.installed and not building.VERSION.startswith(binary.version.lower()):
-        yield rules.BUILD_UNAVAILABLE.finding(
-            f"ktctl compiles {building.VERSION} only; {binary.version} has to be installed by hand.",
-            severity=None if case.machine.is_local else Severity.WARNING,
-            changes={"runtime.version": None},
-        )
+    if not (binary.installed or binary.findings or binary.version == building.VERSION):
+        yield replace(cannot_fetch(binary), severity=Severity.WARNING)  # the other machine may have it
     if case.model.latent and not memory.has_latent_cache(gguf, binary):
         yield rules.FULL_LATENT_CACHE.finding()
 

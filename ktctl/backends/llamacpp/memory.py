@@ -12,6 +12,7 @@ from ktctl.backends.llamacpp.files import Gguf, gguf_of
 from ktctl.backends.llamacpp.options import Options, options_for
 from ktctl.backends.llamacpp.quants import REPACKED_TYPES
 from ktctl.backends.placement import Placement
+from ktctl.backends.share import GpuShare
 from ktctl.model.facts import Layer
 from ktctl.units import GIB, MIB
 
@@ -36,6 +37,7 @@ _CUDA_RUNTIME = 512 * MIB
 _CUDA_HOST_RAM = 768 * MIB
 _SERVER_RAM = 64 * MIB
 _VOCABULARY_ENTRY = 400
+_LARGEST_RATIO = 8
 _FLOAT = 4
 _LARGEST_TENSOR_SHARE = 0.42  # of a layer's experts: the down projection often has more bits
 
@@ -94,7 +96,7 @@ def vram_items(case: Case, placement: Placement) -> dict[int, list[Item]]:
         experts[gpu] += expert_bytes[layer]
     return {
         share.gpu.index: [item for item in (Item("expert layers", size), *items) if item.size]
-        for share, size, items in zip(case.share.gpus, experts, layout.items, strict=True)
+        for share, size, items in zip(_gpus_in_use(case), experts, layout.items, strict=True)
     }
 
 
@@ -174,7 +176,7 @@ def _spread(case: Case, shape: _Shape) -> Spread:
     """Attention and KV first, in proportion to each GPU's memory; then experts, where most room is left."""
     contents, sizes = gguf_of(case, shape.method).contents, _sizes(case, shape)
     # In whole GiB, so that a little more or less free memory does not change the command.
-    room = [round(each.memory_bytes / GIB) * GIB for each in case.share.gpus]
+    room = [round(each.memory_bytes / GIB) * GIB for each in _gpus_in_use(case)]
     layers = _divide(case.model.num_layers, [max(size, 1) for size in room])
     kv_on_gpu = options_for(case, shape.on_gpu).kv_on_gpu
     items = []
@@ -200,6 +202,15 @@ def _spread(case: Case, shape: _Shape) -> Spread:
         order.append((gpu, waiting[gpu].pop()))
         room[gpu] -= contents.expert_bytes[order[-1][1]]
     return Spread(layers, items, order)
+
+
+def _gpus_in_use(case: Case) -> list[GpuShare]:
+    """A display adapter, or a card that others have filled, could not even hold its buffers."""
+    return [
+        each
+        for each in case.share.gpus
+        if each.memory_bytes * _LARGEST_RATIO >= case.share.gpus[0].memory_bytes
+    ]
 
 
 def _divide(count: int, weights: Sequence[int]) -> list[range]:

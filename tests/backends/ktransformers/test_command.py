@@ -133,3 +133,9 @@ def test_the_chat_template_picks_the_parsers(model, template, expected):
 def test_the_name_stands_in_for_a_template_that_is_not_downloaded():
     facts = catalogue.find(QWEN_30B).facts
     assert parsers(replace(facts, source=replace(facts.source, name=QWEN_30B)), None) == ("qwen3_coder", None)
+
+
+def test_the_environments_own_ninja_is_on_the_path():
+    launch = launch_of(QWEN_30B, runtime={"path": "/opt/kt"})
+    assert launch.command[:3] == ["/opt/kt/bin/python", "-m", "sglang.launch_server"]
+    assert launch.env["PATH"].startswith("/opt/kt/bin:")

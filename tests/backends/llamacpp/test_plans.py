@@ -168,3 +168,8 @@ def test_weights_path_must_be_a_whole_gguf_of_the_model(tmp_path):
     assert errors(plan_on_disk(model, weights={"path": str(other)})) == ["llama-weights-mismatch"]
     right.write_bytes(right.read_bytes()[:-5000])
     assert plan_on_disk(model, weights={"path": str(right)}).findings[0].kind == "weights-corrupt"
+
+
+def test_a_display_adapter_is_left_out():
+    planned = plan(gpus=[{"name": "T400", "memory_gib": 2}, RTX_3090])
+    assert (planned.placement.on_gpu, planned.launch.env["CUDA_VISIBLE_DEVICES"]) == (True, "1")
