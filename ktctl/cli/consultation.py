@@ -21,6 +21,7 @@ from ktctl.machine import Machine
 
 # Reading a log should not wait for the planner and the backends, so they are imported where they are used.
 if TYPE_CHECKING:
+    from ktctl.deploy.status import Status
     from ktctl.planner.plan import Plan
     from ktctl.profile import Profile
 
@@ -130,9 +131,9 @@ def _read_log(log: Path, settings: dict[str, Any], machine: Machine | None) -> O
 
 def _visit_profile(profile: "Profile", machine: Machine, log: Path | None, deep: bool) -> _Visit:
     from ktctl.deploy.planning import plan_for
-    from ktctl.deploy.server import latest_server
-    from ktctl.deploy.settings import differences, resolved_settings
+    from ktctl.deploy.settings import resolved_settings
     from ktctl.deploy.state import Deployment
+    from ktctl.deploy.status import status_of
     from ktctl.doctor.examination import examine_profile
 
     plan = None
@@ -142,33 +143,38 @@ def _visit_profile(profile: "Profile", machine: Machine, log: Path | None, deep:
     except KtctlError as error:
         outcomes = [Outcome("plan", list(error.findings))]
     settings = resolved_settings(plan) if plan else {}
-    server = latest_server(Deployment(profile.name)) if machine.is_local else None
-    is_running = server is not None and server.alive()
-    serves_port = is_running and server is not None and server.run.endpoint.port == profile.server.port
+    status = status_of(Deployment(profile.name)) if machine.is_local else None
+    server = status.server if status else None
+    holds_port = bool(server and server.alive() and server.run.endpoint.port == profile.server.port)
     with _waiting(deep):
-        outcomes += examine_profile(profile, plan, machine, is_running=serves_port, deep=deep)
+        outcomes += examine_profile(profile, plan, machine, holds_port=holds_port, deep=deep)
     if log:
         outcomes.insert(0, _read_log(log, settings, machine))
-    elif server:
-        log = server.deployment.log_path if server.deployment.log_path.is_file() else None
-        findings = _read_log(log, settings, machine).findings if is_running and log else []
-        if not is_running:
-            findings = server.post_mortem()
-        if is_running or (plan and differences(server.run.settings, settings)):
-            findings = [_of_the_past(finding, keep_changes=is_running) for finding in findings]
-        outcomes.insert(2, Outcome("last run", findings, ["running" if is_running else "ended"]))
+    elif status and (server or status.findings):
+        # After the plan and the weights, either of which may be why it failed.
+        outcomes.insert(2, Outcome("last run", _about_last_run(status, settings), [status.state.value]))
+        log = server.deployment.log_path if server and server.deployment.log_path.is_file() else None
     return _Visit(outcomes, machine, log, profile, plan)
 
 
-def _of_the_past(finding: Finding, keep_changes: bool) -> Finding:
-    """The server outlived it, or the plan has changed since."""
-    if finding.severity is not Severity.ERROR:
-        return finding
-    if keep_changes:
-        return replace(finding, severity=Severity.WARNING)
-    return replace(
-        finding, message=f"Before the plan changed: {finding.message}", severity=Severity.NOTE, changes={}
-    )
+def _about_last_run(status: "Status", settings: dict[str, Any]) -> list[Finding]:
+    from ktctl.deploy.settings import differences
+
+    server = status.server
+    if server and server.alive() and server.deployment.log_path.is_file():
+        logged = _read_log(server.deployment.log_path, server.run.settings, None).findings
+        survived = [
+            replace(each, severity=Severity.WARNING) for each in logged if each.severity is Severity.ERROR
+        ]
+        return [*status.findings, *survived]
+    if server and settings and differences(server.run.settings, settings):
+        return [
+            replace(
+                each, message=f"Before the plan changed: {each.message}", severity=Severity.NOTE, changes={}
+            )
+            for each in status.findings
+        ]
+    return status.findings
 
 
 def _show(visit: _Visit) -> None:

@@ -38,7 +38,7 @@ def examine_machine(machine: Machine, *, deep: bool = False) -> list[Outcome]:
 
 
 def examine_profile(
-    profile: Profile, plan: Plan | None, machine: Machine, *, is_running: bool, deep: bool = False
+    profile: Profile, plan: Plan | None, machine: Machine, *, holds_port: bool, deep: bool = False
 ) -> list[Outcome]:
     """What the plan's own findings leave open. Of the runtimes, only the plan's matters."""
     checks: dict[str, Check] = {}
@@ -46,7 +46,7 @@ def examine_profile(
         checks["weights"] = lambda _: check_weights(profile, plan, read_all=deep)
         if plan:
             checks[plan.backend] = partial(_check_runtimes, lambda: [plan.case.runtime], machine, deep)
-        if not is_running:
+        if not holds_port:
             checks["port"] = lambda _: check_port(profile.server.host, profile.server.port)
     return _run(checks | _machine_checks(machine, profile), None)
 

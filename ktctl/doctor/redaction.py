@@ -12,7 +12,8 @@ from ktctl.planner.secrets import HIDDEN, is_secret
 
 _SHORTEST_SECRET = 4
 _TOKEN = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{16,}|(?:sk|ms|glpat)-[\w-]{12,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|AKIA[A-Z0-9]{16}"
+    r"\b(?:hf_[A-Za-z0-9]{16,}|(?:sk|ms|glpat)-[\w-]{12,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|"
+    r"AKIA[A-Z0-9]{16}"
     r"|eyJ[\w-]{10,512}\.[\w.-]{10,})"
     r"|(?<=[Bb]earer )[\w.~+/=-]{6,}|(?<=: Basic )[\w+/=]{6,}|(?<=://)[^/@\s]{1,512}(?=@)"
     r"|(?<=Signature=)[^&\s'\"]+|(?<=Credential=)[^&\s'\"]+"
@@ -29,7 +30,7 @@ _COMMON_NAMES = frozenset({"root", "user", "admin", "ubuntu", "localhost", "serv
 
 
 def hide_secrets(text: str, known: Iterable[str] = ()) -> str:
-    """Star `known` values, those of secret variables, anything shaped like a token, and values named as keys."""
+    """Star `known` values, those of secret variables, what looks like a token, and what is named a key."""
     inherited = (value for name, value in os.environ.items() if is_secret(name))
     for secret in sorted({*known, *inherited}, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:

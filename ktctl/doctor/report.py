@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from io import StringIO
+from itertools import pairwise
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -54,9 +55,7 @@ def _secrets_of(profile: Profile) -> Iterator[str]:
     yield os.environ.get(key_variable or "", "")
     yield from (value for name, value in profile.env.items() if is_secret(name) or name == key_variable)
     words = [part for argument in profile.extra_args for part in argument.split("=", 1)]
-    yield from (
-        value for flag, value in zip(words, words[1:], strict=False) if flag[:1] == "-" and is_secret(flag)
-    )
+    yield from (value for flag, value in pairwise(words) if flag[:1] == "-" and is_secret(flag))
 
 
 def _finding_lines(finding: Finding) -> list[str]:

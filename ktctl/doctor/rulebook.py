@@ -1,4 +1,4 @@
-"""Every rule of ktctl. A rule is listed when its module is imported, so these import the modules that have any."""
+"""Every rule of ktctl. A rule is listed once its module is imported, so these import such modules."""
 
 import importlib
 from pathlib import Path

@@ -31,7 +31,8 @@ import os, numpy as np
 from ktctl import _kernels as kernels
 weights, inputs = np.split(np.random.default_rng(0).standard_normal((96, 256), np.float32), [64])
 for isa in kernels.available_isas():
-    matrices = kernels.Matrices(kernels.Workers([[min(os.sched_getaffinity(0))]], isa=isa), "int8", 1, 64, 256)
+    workers = kernels.Workers([[min(os.sched_getaffinity(0))]], isa=isa)
+    matrices = kernels.Matrices(workers, "int8", 1, 64, 256)
     matrices.assign(0, kernels.pack("int8", weights))
     expected = inputs @ weights.T
     error = np.linalg.norm(matrices.multiply(inputs) - expected) / np.linalg.norm(expected)

@@ -75,7 +75,8 @@ def check_tools(machine: Machine) -> Iterator[Finding]:
     for gpu in machine.gpus:
         if gpu.compute_capability and gpu.compute_capability < _OLDEST_CAPABILITY:
             yield kt_rules.GPU_TOO_OLD.finding(
-                f"GPU {gpu.index} ({gpu.name}) has compute capability {gpu.compute_capability}. KTransformers "
+                f"GPU {gpu.index} ({gpu.name}) has compute capability {gpu.compute_capability}. "
+                f"KTransformers "
                 f"and the bundled backend need {_OLDEST_CAPABILITY}.",
                 fix="Use `backend: llama.cpp`, or the CPU alone.",
                 severity=Severity.WARNING,

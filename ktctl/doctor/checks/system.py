@@ -113,6 +113,7 @@ def _check_space(machine: Machine, root: Path) -> Iterator[Finding]:
     with suppress(OSError):
         if (free := shutil.disk_usage(root / "dev/shm").free) < _SMALL_SHM:
             yield SHM_FULL.finding(
-                f"/dev/shm has only {format_bytes(free)} free. SGLang needs more for several GPUs or GPU prefill.",
+                f"/dev/shm has only {format_bytes(free)} free. SGLang needs more for several GPUs or GPU "
+                f"prefill.",
                 severity=Severity.WARNING if machine.gpus else Severity.NOTE,
             )

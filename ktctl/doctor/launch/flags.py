@@ -30,7 +30,7 @@ class Dialect:
 
 
 def known_model(location: str) -> ModelFacts | None:
-    """What is known offline of a model's path or id: from its files, or else by its name from the catalogue."""
+    """What is known offline of a model: from its files, or else by its name from the catalogue."""
     if location.startswith("/"):
         with suppress(KtctlError, OSError):
             if Path(location).exists():

@@ -6,6 +6,7 @@ from typing import Any
 
 from ktctl.backends.ktransformers import rules as kt
 from ktctl.backends.llamacpp import rules as llama
+from ktctl.backends.remote_code import NEEDS_REMOTE_CODE
 from ktctl.doctor.port import PORT_IN_USE
 from ktctl.doctor.signatures import arguments, defects, gpu, host, models, network, packages
 from ktctl.findings import Finding
@@ -31,7 +32,7 @@ _PACKAGES = {
     "libGL": "libgl1",
 }
 _FIXED_CHANGES: dict[str, dict[str, Any]] = {
-    arguments.REMOTE_CODE.id: {"trust_remote_code": True},
+    NEEDS_REMOTE_CODE.id: {"trust_remote_code": True},
     defects.PACKAGED_CONFIG.id: {"env.SGLANG_APPLY_CONFIG_BACKUP": "none"},
     gpu.NO_PEER_ACCESS.id: {"env.NCCL_P2P_DISABLE": "1"},
     gpu.NCCL_FAILED.id: {"placement.tensor_parallel": 1},
@@ -120,7 +121,8 @@ def _aligned_pools(finding: Finding, facts: Facts) -> Finding:
     if not counts:
         return replace(finding, message=message, fix="No pool count suits this method. Use another.")
     fix = (
-        f"Set the pool count (--kt-threadpool-count) to one of {', '.join(map(str, counts))}, and convert for "
+        f"Set the pool count (--kt-threadpool-count) to one of {', '.join(map(str, counts))}, and convert "
+        f"for "
         "that count. Nodes beyond it sit idle; the bundled backend takes any count."
     )
     return replace(finding, message=message, fix=fix, changes={"placement.threadpools": counts[-1]})

@@ -5,7 +5,10 @@ from ktctl.doctor.signatures.base import CHILD_FAILED
 
 OWN_REPORT = r"(?-i:\b(?P<severity>error|warning)\[(?P<id>[a-z][a-z0-9-]{1,60})\]): (?P<message>.{1,400})"
 # These two count only where no signature does.
-EXCEPTION = r"(?-i:\b\w*[A-Za-z](Error|Exception))(: \S|\s*$)|what\(\): +\S|uncaught exception of type|panicked at|error loading model: \S"
+EXCEPTION = (
+    r"(?-i:\b\w*[A-Za-z](Error|Exception))(: \S|\s*$)|what\(\): +\S"
+    r"|uncaught exception of type|panicked at|error loading model: \S"
+)
 COMPLAINT = r"\b(error|fatal|critical|failed|failure|cannot|could not|unable to|aborted)\b|错误|失败"
 
 READY = (
@@ -13,10 +16,11 @@ READY = (
     r"|llama_server: (listening on|model loaded)|(?-i: Ready)\s*$"
 )
 DEATH = (
-    CHILD_FAILED
-    + r"|Traceback \(most recent|terminate called|terminating (due to|with) uncaught|core dumped|核心已转储|Fatal Python error"
+    CHILD_FAILED + r"|Traceback \(most recent|terminate called|terminating (due to|with) uncaught"
+    r"|core dumped|核心已转储|Fatal Python error"
     r"|exiting due to|(failed|unable) to load model|scheduler is dead|\(exit code: -?[1-9]"
-    r"|exited with (exit )?(code|status) -?[1-9]|Main process exited, code=(killed|dumped)|The process ended with "
+    r"|exited with (exit )?(code|status) -?[1-9]|Main process exited, code=(killed|dumped)|"
+    r"The process ended with "
     r"|(?-i:\bAborted\b|\bKilled\b)|error: subprocess-exited-with-error"
 )
 LAUNCH = r"-m +sglang\.launch_server\s|\bsglang +serve\s|\bllama-(server|cli)(\.exe)? +(-|\\)"
@@ -24,7 +28,8 @@ LAUNCH = r"-m +sglang\.launch_server\s|\bsglang +serve\s|\bllama-(server|cli)(\.
 _EQUALS = r"['\"]?[:=] ?['\"]?"
 _FACTS = {
     "width": rf"\b(moe_intermediate_size{_EQUALS}|expert_feed_forward_length +u32 += )(?P<value>\d{{1,6}})\b",
-    "placement.threadpools": rf"threadpool_count{_EQUALS}(?P<value>\d{{1,3}})\b|\] (?P<also>\d{{1,3}}) subpools",
+    "placement.threadpools": rf"threadpool_count{_EQUALS}(?P<value>\d{{1,3}})\b"
+    rf"|\] (?P<also>\d{{1,3}}) subpools",
     "placement.method": rf"\b(kt_method|Quant(ization)?[ _]method){_EQUALS}(?P<value>\w+)",
     "placement.gpu_experts": rf"\bkt_num_gpu_experts{_EQUALS}(?P<value>\d{{1,4}})\b",
     "placement.chunk_size": rf"\bchunked_prefill_size{_EQUALS}(?P<value>\d{{1,7}})\b",

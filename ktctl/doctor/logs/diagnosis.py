@@ -85,8 +85,9 @@ def diagnose_log(
 def _scanner() -> Scanner:
     known = [pattern for signature in SIGNATURES for pattern in signature.patterns]
     conditions = [pattern for each in SIGNATURES for pattern in (each.given, each.unless) if pattern]
+    conditional = {pattern for each in SIGNATURES if each.given or each.unless for pattern in each.patterns}
     rivals = dict.fromkeys([clues.OWN_REPORT, *known, clues.EXCEPTION, clues.COMPLAINT])
-    return Scanner(list(rivals), list(dict.fromkeys([*conditions, *clues.CLUES])))
+    return Scanner(list(rivals), list(dict.fromkeys([*conditions, *clues.CLUES])), conditional)
 
 
 def _ending(exit_status: int | None) -> Iterator[bytes]:

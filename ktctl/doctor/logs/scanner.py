@@ -1,7 +1,7 @@
 """Finding many patterns in one pass. RE2 matches in linear time, so no pattern can backtrack."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
 from typing import Any
@@ -61,12 +61,14 @@ class _Block:
 class Scanner:
     """Of two `rivals` that match the same text only the earlier counts. `clues` always count.
 
+    A rival that is `tentative` gives way to earlier ones, but does not stand in the way of later ones.
     Patterns ignore letter case and match within one line.
     """
 
-    def __init__(self, rivals: Sequence[str], clues: Sequence[str]) -> None:
+    def __init__(self, rivals: Sequence[str], clues: Sequence[str], tentative: Container[str]) -> None:
         self._patterns = [*rivals, *clues]
         self._num_rivals = len(rivals)
+        self._tentative = tentative
         self._sieve = Sieve(self._patterns)
 
     def scan(self, blocks: Iterable[bytes]) -> Scan:
@@ -110,7 +112,8 @@ class Scanner:
             matches = list(islice(compiled(self._patterns[index]).finditer(line), _MAX_MATCHES_IN_A_LINE))
             if index < self._num_rivals:
                 matches = [match for match in matches if not _overlaps(match.span(), taken)]
-                taken += [match.span() for match in matches]
+                if self._patterns[index] not in self._tentative:
+                    taken += [match.span() for match in matches]
             # A message that names its problem twice is still one message.
             yield from ((index, match) for match in matches[: 1 if len(line) <= _EXCERPT_BYTES else None])
 

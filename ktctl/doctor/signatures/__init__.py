@@ -1,4 +1,4 @@
-"""The failures that ktctl knows by their messages. Each module holds rules and the signatures that show them."""
+"""The failures that ktctl knows by their messages. Each module holds rules and their signatures."""
 
 from ktctl.doctor.signatures import (
     arguments,

@@ -2,6 +2,7 @@
 
 from ktctl.backends.ktransformers import rules as kt
 from ktctl.backends.llamacpp import rules as llama
+from ktctl.backends.remote_code import NEEDS_REMOTE_CODE
 from ktctl.doctor.signatures.base import cause, suspect, symptom
 from ktctl.findings import Kind, Rule
 
@@ -24,17 +25,12 @@ SPLIT_COMMAND = Rule(
     "The shell ran a flag as a command: a line of the launch command does not end in a backslash.",
     "Remove comments and spaces after backslashes from the command.",
 )
-REMOTE_CODE = Rule(
-    "remote-code-not-allowed",
-    Kind.BAD_ARGUMENT,
-    "The model comes with its own Python code, and running it was not allowed.",
-    "If you trust the publisher, set trust_remote_code: true (--trust-remote-code).",
-)
 PROMPT_TOO_LONG = Rule(
     "request-exceeds-context",
     Kind.CONTEXT_LIMIT,
     "A request is longer than the context.",
-    "Shorten it, or raise the context (--context-length; in llama.cpp -c, which -np divides among the slots).",
+    "Shorten it, or raise the context (--context-length; in llama.cpp -c, which -np divides among the "
+    "slots).",
 )
 KV_POOL_TOO_SMALL = Rule(
     "request-exceeds-kv-cache",
@@ -53,7 +49,8 @@ SIGNATURES = [
         r"prompt is too long \((?P<tokens>\d+) tokens, max (?P<limit>\d+)",
         r"Requested tokens \((?P<tokens>\d+)\) exceed context window of (?P<limit>\d+)",
         r"exceeds the available context size|exceed_context_size_error|context_length_exceeded",
-        r"exceeds the model.{1,2}s maximum context length|context shift is disabled|longer than the maximum model length",
+        r"exceeds the model.{1,2}s maximum context length|context shift is disabled",
+        r"longer than the maximum model length",
         message="A request of {tokens} tokens is longer than the context of {limit}.",
     ),
     cause(
@@ -90,14 +87,15 @@ SIGNATURES = [
     ),
     cause(
         kt.NO_LAYERWISE_PREFILL,
-        r"no attribute .submit_write_weight_scale_to_buffer|write_weight_scale_to_buffer\w* (is )?not (yet impl|avail)",
+        r"no attribute .submit_write_weight_scale_to_buffer",
+        r"write_weight_scale_to_buffer\w* (is )?not (yet impl|avail)",
     ),
     cause(
         kt.UNKNOWN_FLAG,
         r"unrecognized arguments: (?P<flag>--kt-[\w-]+|--cpuinfer|--subpool-count|--(amx|cpu)-[\w-]+)",
         message="The installed SGLang does not know {flag}.",
-        fix="Compare with `python -m sglang.launch_server --help`: the --kt- flags have been renamed, and upstream "
-        "sglang has only six of them. The fork comes with `ktransformers[sglang]`.",
+        fix="Compare with `python -m sglang.launch_server --help`: the --kt- flags have been renamed, and "
+        "upstream sglang has only six of them. The fork comes with `ktransformers[sglang]`.",
     ),
     cause(
         llama.UNKNOWN_FLAG,
@@ -106,7 +104,8 @@ SIGNATURES = [
     ),
     cause(
         kt.BAD_VALUE,
-        r"Method .\w+. not supported for \w+ mode|Unsupported (AMX|MoE|inference) method|Unsupported method for",
+        r"Method .\w+. not supported for \w+ mode|Unsupported (AMX|MoE|inference) method",
+        r"Unsupported method for",
         message="--kt-method is not one that this kt-kernel knows.",
         fix="Write the method in capitals, as in AMXINT4, FP8 or BF16. Newer methods need a newer kt-kernel.",
     ),
@@ -117,15 +116,17 @@ SIGNATURES = [
         fix="Pass a positive --chunked-prefill-size that is a multiple of 32.",
     ),
     cause(SPLIT_COMMAND, r" --?[a-z][\w-]*: (command not found|未找到命令)|command not found: --"),
-    cause(REMOTE_CODE, r"pass the argument .trust_remote_code=True|requires you to execute ...code"),
+    cause(NEEDS_REMOTE_CODE, r"pass the argument .trust_remote_code=True|requires you to execute ...code"),
     cause(
         FLAG_REFUSED,
         r"unrecognized arguments: |error: (argument -|ambiguous option|the following arguments are required)",
-        r"error while handling (argument|environment variable)|the argument has been removed|No such option: -",
-        r"expected value for argument|unknown buffer type|Unsupported cache type|error: (invalid parameter|--model)",
+        r"error while handling (argument|environment variable)|the argument has been removed",
+        r"No such option: -",
+        r"expected value for argument|unknown buffer type|Unsupported cache type",
+        r"error: (invalid parameter|--model)",
         r"served_model_name cannot contain a colon|Invalid attention backend|Unsupported kv_cache_dtype",
         r"requires (the )?--[a-z][\w-]+ flag|SPLIT_MODE_TENSOR (requires|needs)|n_seq_max must be <=",
-        r"model does not support different K \(|does not support split buffers|invalid device: ",
+        r"model does not support different K \(|device \S+ does not support split buffers|invalid device: ",
         r"Error: ...(are mutually exclusive|[Pp]lease (set|add|enable|specify) .?--[a-z])",
         r"(Value|Assertion)Error: ...SGLANG_[A-Z_0-9]+|Invalid value for '?-",
     ),

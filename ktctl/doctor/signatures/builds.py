@@ -32,7 +32,8 @@ BUILD_FAILED = Rule(
     "compilation-failed",
     Kind.SYSTEM_LIBRARY,
     "Native code failed to compile or link.",
-    "The first compiler error above this line is the cause. After changing compilers, delete the build folder "
+    "The first compiler error above this line is the cause. After changing compilers, delete the build "
+    "folder "
     "and the caches ~/.cache/flashinfer and ~/.triton.",
 )
 
@@ -46,36 +47,43 @@ SIGNATURES = [
         TOOL_MISSING,
         r"\b" + _TOOL + r": (command not found|not found|No such file|未找到命令)",
         r"No such file or directory: .(\S*/)?" + _TOOL + r"['\"]",
-        r"Failed to find C(\+\+)? compiler|No CMAKE_(C|CXX)_COMPILER could be found|Ninja is required to load",
-        r"CMAKE_(MAKE_PROGRAM|C_COMPILER|CXX_COMPILER) (is )?not set|cannot execute .cc1plus|CMake must be installed",
-        r"No working C\+\+ compiler found|Microsoft Visual C\+\+ [\d.]+ or greater is required|can.t find Rust compiler",
+        r"Failed to find C(\+\+)? compiler|No CMAKE_(C|CXX)_COMPILER could be found",
+        r"Ninja is required to load",
+        r"CMAKE_(MAKE_PROGRAM|C_COMPILER|CXX_COMPILER) (is )?not set|cannot execute .{1,3}cc1plus",
+        r"CMake must be installed",
+        r"No working C\+\+ compiler found|Microsoft Visual C\+\+ [\d.]+ or greater is required",
+        r"can.t find Rust compiler",
         message="{tool} is needed and is not installed.",
     ),
     cause(
         HEADERS_MISSING,
-        r"(fatal error|致命错误)(: |：)\W?(?P<name>[\w/.+-]+).?(: No such file| file not found|：没有那个文件)",
+        r"(fatal error|致命错误)(: |.{3})\W?(?P<name>[\w/.+-]+).?"
+        r"(: No such file| file not found|.{3}没有那个文件)",
         r"Could NOT find (?P<name>CURL|PkgConfig|BLAS|NUMA|TBB|Vulkan|ZLIB|Threads|\w*hwloc)",
         r"cannot find -l(?P<name>[\w+-]+)",
         r"package configuration file provided by .(?P<name>\w+)",
         r"(No package|Package) .(?P<name>[\w.+-]+).(, required by \S+)? (not )?found",
         r"(?P<name>[\w-]+) (library |headers? )?(was )?not found[,.;] (please )?install",
-        r"required packages? (was|were) not found|does not contain a CMakeLists\.txt file|Could not find \w+_LIBRARY",
+        r"required packages? (was|were) not found|does not contain a CMakeLists\.txt file",
+        r"Could not find \w+_LIBRARY",
         message="The build needs {name}, which is not installed.",
     ),
     cause(
         COMPILER_VERSION,
         r"unsupported (GNU|clang|Microsoft Visual Studio) version|CMake [\d.]+ or higher is required",
-        r"unrecognized command.line option .-(m|std)|bad value \S+ for .-march|Error: no such instruction",
+        r"unrecognized command.line option .{1,3}-(m|std)|bad value \S+ for .{1,3}-march",
+        r"Error: no such instruction",
         r"Error: unsupported instruction|Compatibility with CMake < [\d.]+ has been removed",
         r"required version by CUDA|requires the language dialect|Value .c\+\+\d+. is not defined for option",
         r"parameter packs not expanded with|exception specification is incompatible with that of previous",
-        r"error: .(_mm\d*_\w+|_tile_\w+|__m\d+bh). (was not declared|does not name)",
+        r"error: .{1,3}(_mm\d*_\w+|_tile_\w+|__m\d+bh).{1,3} (was not declared|does not name)",
     ),
     symptom(
         BUILD_FAILED,
         r"\.(c|cc|cpp|cu|cuh|h|hpp)[:(]\d+[:)]\d*:? (fatal )?error:|undefined reference to|CMake Error",
         r"ninja: build stopped|Ninja build failed|Error building extension|ld returned 1 exit status",
-        r"Failed (building|to build) (wheel|installable wheels)|Command .{1,20}/(gcc|cc|g\+\+)'.{0,600}non-zero exit",
+        r"Failed (building|to build) (wheel|installable wheels)",
+        r"Command .{1,20}/(gcc|cc|g\+\+)'.{0,600}non-zero exit",
         r"Command ..cmake'.{0,600}non-zero exit|make(\[\d+\])?: \*\*\* ...Error \d",
     ),
 ]

@@ -9,7 +9,8 @@ NO_DRIVER = Rule(
     "no-cuda-driver",
     Kind.DRIVER_CUDA,
     "No NVIDIA driver or GPU is visible to the process.",
-    "Make `nvidia-smi` work where the process runs: install the driver, check CUDA_VISIBLE_DEVICES, and start "
+    "Make `nvidia-smi` work where the process runs: install the driver, check CUDA_VISIBLE_DEVICES, and "
+    "start "
     "a container with --gpus all. The bundled backend needs no GPU.",
 )
 DRIVER_BEHIND = Rule(
@@ -43,7 +44,8 @@ TOOLKIT_MISMATCH = Rule(
     "cuda-toolkit-mismatch",
     Kind.DRIVER_CUDA,
     "The CUDA toolkit on this machine does not match the one that torch or the program was built with.",
-    "Point CUDA_HOME at a toolkit of the same major version, and take other CUDA folders off LD_LIBRARY_PATH.",
+    "Point CUDA_HOME at a toolkit of the same major version, and take other CUDA folders off "
+    "LD_LIBRARY_PATH.",
 )
 CUDA_LIBRARY = Rule(
     "cuda-library-missing",
@@ -59,19 +61,25 @@ CUDA_WHEELS_MIXED = Rule(
 )
 
 _NOT_OPENED = r"[.\d]*: cannot open shared object"
-_TOOLKIT_LIBRARY = r"(?P<library>lib(cudart|cublas\w*|nvrtc[\w-]*|cudnn\w*|cusparse\w*|cupti|nvJitLink|nccl|nvshmem\w*|cufile)\.so[.\d]*)"
+_TOOLKIT_LIBRARY = (
+    r"(?P<library>lib(cudart|cublas\w*|nvrtc[\w-]*|cudnn\w*|cusparse\w*|cupti"
+    r"|nvJitLink|nccl|nvshmem\w*|cufile)\.so[.\d]*)"
+)
 
 SIGNATURES = [
     cause(
         DRIVER_MISMATCH,
         r"forward compatibility was attempted on non supported HW|Driver/library version mismatch",
-        r"unsupported display driver / cuda driver combination|NVMLError_LibRmVersionMismatch|NVRM: API mismatch",
+        r"unsupported display driver / cuda driver combination|NVMLError_LibRmVersionMismatch",
+        r"NVRM: API mismatch",
     ),
     cause(
         DRIVER_BEHIND,
-        r"CUDA driver version is insufficient|NVIDIA driver on your system is too old|cudaErrorInsufficientDriver",
+        r"CUDA driver version is insufficient|NVIDIA driver on your system is too old",
+        r"cudaErrorInsufficientDriver",
         r"PTX was compiled with an unsupported toolchain|(CUDA_ERROR_|cudaError)UNSUPPORTED_?PTX_?VERSION",
-        r"unsatisfied condition: cuda>=|device kernel image is invalid|API call is not supported in the installed",
+        r"unsatisfied condition: cuda>=|device kernel image is invalid",
+        r"API call is not supported in the installed",
         r"undefined symbol: cu[A-Z]\w+|Unsupported \.version [\d.]+; current version",
     ),
     cause(
@@ -81,6 +89,8 @@ SIGNATURES = [
         r"No accelerator \(CUDA|libcuda\.so cannot (be )?found|CUDA driver is a stub library",
         r"couldn.t communicate with the NVIDIA driver|NVMLError_(LibraryNotFound|DriverNotLoaded)",
         r"could not select device driver ...gpu|unknown or invalid runtime name: nvidia",
+        r"nvidia-container-cli: initialization error|libnvidia-ptxjitcompiler",
+        r"PTX JIT compiler library not found",
         r"RuntimeError: (0 active drivers|Failed to infer device type)|nvidia-smi not found",
         r"(CUDA error|RuntimeError):? ...no (CUDA|ROCm)-capable device",
     ),
@@ -93,39 +103,50 @@ SIGNATURES = [
     cause(
         GPU_FAULT,
         r"has fallen off the bus|GPU is lost|uncorrectable (ECC|NVLink) error|system not yet initialized",
-        r"CUDA unknown error|CUDA driver initialization failed|failed to initialize CUDA: (unknown|initialization)",
-        r"CUDA-capable device.{1,3} (is/)?are busy or unavailable|Unable to determine the device handle for GPU",
+        r"CUDA unknown error|CUDA driver initialization failed",
+        r"failed to initialize CUDA: (unknown|initialization)",
+        r"CUDA-capable device.{1,3} (is/)?are busy or unavailable",
+        r"Unable to determine the device handle for GPU",
     ),
     symptom(
-        GPU_FAULT, r"NVRM: Xid |CUDA error: (unknown|initialization) error|ErrorDeviceLost|launch timed out"
+        GPU_FAULT,
+        r"NVRM: Xid |CUDA error: (unknown|initialization) error|ErrorDeviceLost|launch timed out",
+        r"CUDNN_STATUS_NOT_INITIALIZED|CUDA (driver )?error: operation not supported",
     ),
     cause(
         TOOLKIT_TOO_OLD,
         r"Unsupported gpu architecture .(?P<target>\w+)",
         r"Value .(?P<target>(sm|compute)_\w+). is not defined for option",
-        r"NVCC version (must be|should be)|requires CUDA ?(>= ?)?1\d\.\d|CUDA 1\d\.\d+ or (higher|newer|later) is req",
+        r"NVCC version (must be|should be)|requires CUDA ?(>= ?)?1\d\.\d",
+        r"CUDA 1\d\.\d+ or (higher|newer|later) is req",
         r"SM 12\.x requires CUDA|invalid value for --gpu-architecture",
         message="The CUDA toolkit in use cannot compile for {target}.",
     ),
     cause(
         TOOLKIT_MISMATCH,
-        r"detected CUDA version \([\d.]+\) mismatches|CUDA compiler and CUDA toolkit headers are incompatible",
+        r"detected CUDA version \([\d.]+\) mismatches",
+        r"CUDA compiler and CUDA toolkit headers are incompatible",
         r"cuDNN version incompatibility|CUDNN_STATUS_(SUBLIBRARY_)?VERSION_MISMATCH",
     ),
     cause(
         kt.CUDA_TOOLKIT,
-        r"CUDA_HOME (environment variable )?(is not set|does not exist)|Could not find (nvcc|CUDA installation)",
-        r"nvcc.?: (command )?not found|nvcc not found|nvcc.?: No such file|No such file or directory: .\S*nvcc",
-        r"No CMAKE_CUDA_COMPILER could be found|CUDA Toolkit not found|Could NOT find CUDA|No CUDA toolset found",
+        r"CUDA_HOME (environment variable )?(is not set|does not exist)",
+        r"Could not find (nvcc|CUDA installation)",
+        r"nvcc.?: (command )?not found|nvcc not found|nvcc.?: No such file",
+        r"No such file or directory: .\S*nvcc",
+        r"No CMAKE_CUDA_COMPILER could be found|CUDA Toolkit not found|Could NOT find CUDA",
+        r"No CUDA toolset found",
         r"assert cuda_home is not None|Failed to (find nvcc|detect a default CUDA architecture)",
-        r"fatal error: (cuda\w*|cublas\w*|nvrtc|curand\w*|cusparse)\.h: No such file|cannot find -l(cud\w+|cublas)",
+        r"fatal error: (cuda\w*|cublas\w*|nvrtc|curand\w*|cusparse)\.h: No such file",
+        r"cannot find -l(cud\w+|cublas)",
         r"Unsupported backend: CUDA_HOME",
         message="CUDA code had to be compiled, and no complete CUDA toolkit was found.",
     ),
     cause(
         CUDA_WHEELS_MIXED,
         r"(ImportError|OSError|RuntimeError|Failed to load)..." + _TOOLKIT_LIBRARY + _NOT_OPENED,
-        r"were compiled with different CUDA (major )?versions|undefined symbol: (__)?(nvJitLink|nccl|cuda[A-Z])\w+",
+        r"were compiled with different CUDA (major )?versions",
+        r"undefined symbol: (__)?(nvJitLink|nccl|cuda[A-Z])\w+",
         message="A package needs {library}, which the environment's CUDA packages do not supply.",
     ),
     cause(

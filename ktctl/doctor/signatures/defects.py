@@ -53,8 +53,10 @@ PACKAGED_CONFIG = Rule(
 _SEGFAULT = death_by(
     "SEGV",
     11,
-    "Segmentation fault|segfault at|段错误|段錯誤|程式記憶體區段錯誤|セグメンテーション|세그멘테이션|Speicherzugriffsfehler",
-    "Erreur de segmentation|Violación de segmento|Falha de segmentação|Errore di segmentazione|Ошибка сегментирования",
+    "Segmentation fault|segfault at|段错误|段錯誤|程式記憶體區段錯誤",
+    "セグメンテーション|세그멘테이션|Speicherzugriffsfehler",
+    "Erreur de segmentation|Violación de segmento|Falha de segmentação|Errore di segmentazione|"
+    "Ошибка сегментирования",
 )
 _CONVERTING = r"online quant from bf16|via online quantization|convert_cpu_weights"
 _BACKEND_FRAME = r"File .{1,200}[/\\](sglang|kt_kernel|ktransformers|sgl_kernel|flashinfer)[/\\]"
@@ -73,32 +75,42 @@ SIGNATURES = [
     ),
     symptom(
         NOT_A_NUMBER,
-        r"probability tensor contains either|Detected errors during sampling! NaN|NaN (detected )?in the logits",
+        r"probability tensor contains either|Detected errors during sampling! NaN",
+        r"NaN (detected )?in the logits",
     ),
     symptom(
         INTERNAL_ASSERTION,
         r"GGML_ASSERT[(:]|ggml[\w/-]*\.(c|cpp|cu|cuh|h):\d+: (fatal error|not implemented)",
         r"INTERNAL ASSERT FAILED|memory leak detected!|Assertion `...' failed",
+        r"not enough space in the context.s memory pool|in a buffer \S+ that cannot run the operation",
+        r"Unexpected empty grammar stack|Invalid diff: |inconsistent sequence positions",
+        r"Cannot re-initialize CUDA in forked subprocess|PassManager::run failed|torch\._dynamo\.exc\.",
     ),
     symptom(
         GPU_KERNEL_FAULT,
-        r"an illegal (memory access|instruction) was encountered|device-side assert triggered|misaligned address",
-        r"unspecified launch failure|invalid configuration argument|CUBLAS_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
+        r"an illegal (memory access|instruction) was encountered|device-side assert triggered",
+        r"misaligned address",
+        r"unspecified launch failure|invalid configuration argument",
+        r"CUBLAS_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
         r"operation (not permitted when stream is capturing|failed due to a previous error during capture)",
-        r"CUDA error: invalid argument|Memory access fault by GPU|Pointer argument ...cannot be accessed from Triton",
+        r"CUDA error: invalid argument|Memory access fault by GPU",
+        r"Pointer argument ...cannot be accessed from Triton",
     ),
     symptom(STALLED, r"Watchdog timeout \("),
     suspect(STALLED, r"Health check failed\. Server couldn.t get a response"),
     vague(
         INTERNAL_EXCEPTION,
         r"(?-i:\b(Attribute|Name|UnboundLocal|Index|Type|ZeroDivision)Error): ",
-        r"RuntimeError: ...(size of tensor|shape|[Ss]izes of tensors|dtype|reshape|scalar type|contiguous|size 0)",
+        r"RuntimeError: ...(size of tensor|shape|[Ss]izes of tensors|dtype|reshape|scalar type|contiguous|"
+        r"size 0)",
         given=_BACKEND_FRAME,
     ),
     vague(
         NATIVE_CRASH,
         *_SEGFAULT,
-        r"double free or corruption|(free|malloc|munmap_chunk)\(\): (invalid|corrupted|unaligned)|corrupted size vs",
-        r"stack smashing detected|Floating point exception|浮点数例外|std::(logic_error|out_of_range|length_error)",
+        r"double free or corruption|(free|malloc|munmap_chunk)\(\): (invalid|corrupted|unaligned)",
+        r"corrupted size vs",
+        r"stack smashing detected|Floating point exception|浮点数例外",
+        r"std::(logic_error|out_of_range|length_error)",
     ),
 ]

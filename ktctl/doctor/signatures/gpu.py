@@ -61,7 +61,8 @@ WRONG_DEVICE = Rule(
 SIGNATURES = [
     cause(
         GPU_MEMORY,
-        r"(CUDA|HIP|XPU|MUSA|NPU) out of memory\. Tried to allocate (?P<size>[\d.]+ \w+)[. (]+GPU (?P<gpu>\d+)",
+        r"(CUDA|HIP|XPU|MUSA|NPU) out of memory\. Tried to allocate (?P<size>[\d.]+ \w+)[. (]+GPU "
+        r"(?P<gpu>\d+)",
         r"allocating (?P<size>[\d.]+ MiB) on device (?P<gpu>\d+): \w+ failed: out of memory",
         message="GPU {gpu} ran out of memory when {size} more was asked for.",
     ),
@@ -88,6 +89,7 @@ SIGNATURES = [
         GPU_MEMORY,
         r"CUBLAS_STATUS_NOT_INITIALIZED|failed to allocate compute (pp |tg )?buffers",
         r"failed to allocate buffer for (kv|rs) cache|NVML_SUCCESS == ...CUDACachingAllocator",
+        r"(Failed to allocate|Buffer overflow when allocating) memory for batch_\w+",
     ),
     cause(
         kt.FP8_NEEDS_ADA,
@@ -105,15 +107,20 @@ SIGNATURES = [
     ),
     cause(
         GPU_LACKS_FEATURE,
-        r"(Assertion|RuntimeError)...(Unsupported|Unknown) (GPU |CUDA |device )?(architecture|recipe)(\b[^s]|$)",
+        r"(Assertion|RuntimeError)...(Unsupported|Unknown) (GPU |CUDA |device )?(architecture|"
+        r"recipe)(\b[^s]|$)",
         r"No (implemented|compiled) \w+ for (current |CUDA device |a )?(compute )?capability",
         r"(is |are )?only (be )?support(s|ed)? ...(sm_?\d{2,3}|Ampere|Hopper|Blackwell|compute capability)",
-        r"(Error|failed)...(requires?|needs?) ...(\bsm_? ?>?=? ?\d{2,3}|Ampere|Hopper|Blackwell|compute capability)",
+        r"(Error|failed)...(requires?|needs?) ...(\bsm_? ?>?=? ?\d{2,3}|Ampere|Hopper|Blackwell|compute "
+        r"capability)",
         r"not supported for the current GPU\. Minimum capability|Unsupported (compute capability|SM version)",
-        r"Feature .{1,60} (requires \.target|not supported on \.target)|Instruction ...not supported on \.target",
+        r"Feature .{1,60} (requires \.target|not supported on \.target)",
+        r"Instruction ...not supported on \.target",
         r"(FlashInfer|FlashAttention|FlashMLA) (requires|only supports) ",
         r"Current GPU does not support bfloat16|Current CUDA Device does not support bfloat16",
         r"CUBLAS_STATUS_ARCH_MISMATCH|Arch conditional MMA instruction used without",
+        r"LLVM ERROR: Cannot select|Triton only supports devices of CUDA Capability",
+        r"ptxas...\.target sm_\d+ or higher",
         r"Expected is_sm\d+\w* ...to be true|fp8_blockwise_scaled_\w+ for current compute",
     ),
     cause(
@@ -125,7 +132,8 @@ SIGNATURES = [
     symptom(
         GPU_LACKS_FEATURE,
         r"CUBLAS_STATUS_NOT_SUPPORTED|the requested functionality is not supported",
-        r"cutlass\w* ...Error Internal|RuntimeError: Error Internal|gemm_op\.can_implement|cutlass::Status::kSuccess",
+        r"cutlass\w* ...Error Internal|RuntimeError: Error Internal|gemm_op\.can_implement",
+        r"cutlass::Status::kSuccess",
     ),
     cause(
         kt.UNEQUAL_GPUS,
@@ -160,7 +168,8 @@ SIGNATURES = [
         kt.SLOW_RANK,
         r"could finish the model loading, but there are other ranks",
         fix=(
-            "Look for an earlier failure of the first rank. If it was only slow, put the weights on a faster disk "
+            "Look for an earlier failure of the first rank. If it was only slow, put the weights on a "
+            "faster disk "
             "or use one GPU."
         ),
     ),
@@ -170,6 +179,7 @@ SIGNATURES = [
         r"ncclCommInitRank\w* failed|DistBackendError|Watchdog caught collective operation timeout",
         r"Dist(Store|Network)Error|Timed out after \d+ seconds waiting for clients",
         r"Gloo connectFullMesh failed|Bootstrap : no socket interface found",
+        r"gloo/transport/...(Unable to find (address|interface)|Timed out waiting)",
     ),
     suspect(NCCL_FAILED, r"NCCL WARN ...(fail|error|unable|could not)"),
 ]

@@ -52,9 +52,10 @@ SIGNATURES = [
         r"Could not load dynamic library .lib(nvinfer|cudart)" + _REST,
         r"Unable to register cu(DNN|FFT|BLAS) factory" + _REST,
         r"Skipping import of cpp extensions" + _REST,
-        r"(flashinfer|flash_attn|vllm|deep_?ep|mooncake|torchao) (is )?not (found|installed)[,.] (use|fall|skip)",
+        r"(flashinfer|flash_attn|vllm|deep_?ep|mooncake|torchao) (is )?not (found|installed)[,.] (use|fall|"
+        r"skip)",
         r"no balance_serve|No module named .vllm\._version.",
-        r"warn(ing)?\b.{0,120}(No module named|cannot import name)" + _REST,
+        r"(warn|warning|skipping)\b.{0,120}(No module named|cannot import name|ImportError)" + _REST,
     ),
     harmless(
         KERNEL_FALLBACK,
@@ -73,6 +74,8 @@ SIGNATURES = [
         r"disabling CUDA graphs due to",
         r"compute buffer allocation failed, retrying without pipeline parallelism",
         r"quantization is not fully optimized yet",
+        r"(only supported|not supported|not available|requires) ...(fall(s|ing)? ?back to|using \w+ "
+        r"instead|, disabling)",
     ),
     harmless(
         MEMORY_NOT_LOCKED,
@@ -96,6 +99,7 @@ SIGNATURES = [
     harmless(
         ROUTINE_NOTICE,
         r"the full capacity of the model will not be utilized",
+        r"possible training context overflow|numa_balancing is enabled, this has been observed",
         r"(KV cache shifting|cache_reuse|ctx_shift) is not supported" + _REST,
         r"is not marked as EOG|special_eo[stm]_id is not in special_eog_ids" + _REST,
         r"was not control-type; this is probably a bug in the model",

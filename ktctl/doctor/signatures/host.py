@@ -17,7 +17,8 @@ KILLED = Rule(
     "killed",
     Kind.HOST_OOM,
     "The process got SIGKILL with no error of its own. That is nearly always the kernel's OOM killer.",
-    "Confirm with `journalctl -k | grep -i 'killed process'`. Then use a smaller method or context, spread the "
+    "Confirm with `journalctl -k |"
+    " grep -i 'killed process'`. Then use a smaller method or context, spread the "
     "pools over every NUMA node, or raise the container's memory limit.",
 )
 ILLEGAL_INSTRUCTION = Rule(
@@ -50,7 +51,8 @@ SHM_FULL = Rule(
     "shared-memory-full",
     Kind.DISK_SHM,
     "/dev/shm is too small for the memory that the processes share.",
-    "Start the container with --shm-size 16g or --ipc=host; in Kubernetes, mount an emptyDir of medium Memory.",
+    "Start the container with --shm-size 16g or --ipc=host; in Kubernetes, mount an emptyDir of medium "
+    "Memory.",
 )
 DISK_FAULT = Rule(
     "disk-read-failed",
@@ -82,7 +84,8 @@ def death_by(name: str, number: int, *phrases: str) -> tuple[str, ...]:
     """How shells, Python, systemd, Docker and supervisors each report a signal."""
     return (
         rf"(?-i:\bSIG{name}\b)|code=(killed|dumped), status={number}/|\bsignal[ :=]+{number}\b",
-        rf"(exit|return)(ed)?( with)?( non-zero)?[ _]?(exit )?(code|status)?[ :=(]+(-{number}|{128 + number})\b",
+        rf"(exit|return)(ed)?( with)?( non-zero)?[ _]?(exit )?(code|status)?[ :=(]+"
+        rf"(-{number}|{128 + number})\b",
         rf"terminated with (code )?-{number}\b",
         "|".join(phrases),
     )
@@ -91,14 +94,19 @@ def death_by(name: str, number: int, *phrases: str) -> tuple[str, ...]:
 SIGNATURES = [
     cause(
         HOST_MEMORY,
-        r"ut of memory: Kill(ed)? process|oom.kill(er)?[: ]|oom.reaper|killed by the OOM killer",
-        r"Reason: +OOMKilled|OOMKilled.{1,3}true|\sOOMKilled\s|Memory cgroup out of memory|systemd-oomd killed",
+        r"ut of memory: Kill(ed)? process|oom.kill(er)?[: ']|oom.reaper|killed by the OOM killer",
+        r"Reason: +OOMKilled|OOMKilled.{1,3}true|\sOOMKilled\s|Memory cgroup out of memory",
+        r"systemd-oomd killed",
         r"DefaultCPUAllocator: (can.t allocate|not enough) memory|std::bad_alloc|(?-i:\bMemoryError\b)",
         r"Cannot allocate memory|无法分配内存|memory allocation of \d+ bytes failed|paging file is too small",
-        r"(aligned_alloc|posix_memalign|numa_alloc\w*|malloc) failed|ggml_aligned_malloc: insufficient memory",
-        r"ggml_backend_cpu\w*: failed to allocate buffer|(unable|failed) to allocate (CPU\w*|AMX|CUDA_Host) buffer",
+        r"(aligned_alloc|posix_memalign|numa_alloc\w*|malloc) failed",
+        r"ggml_aligned_malloc: insufficient memory",
+        r"ggml_backend_cpu\w*: failed to allocate buffer",
+        r"(unable|failed) to allocate (CPU\w*|AMX|CUDA_Host) buffer",
         r"GGML_ASSERT\(ctx->mem_buffer != NULL\)|ErrorOutOfHostMemory|Not enough host memory available",
         r"Unable to allocate [\d.]+ \wiB for an array|fatal error: Killed signal terminated program",
+        r"cuda(HostAlloc|MallocHost|HostRegister) failed",
+        r"unable to mmap \d+ bytes from file <[^>]+\.safetensors",
     ),
     symptom(
         KILLED,
@@ -109,46 +117,38 @@ SIGNATURES = [
         KILLED,
         death_by("KILL", 9)[0],
         r"(?-i:\bKilled)( {2,}|\s*$|\r| python| \.?/| llama| \[)",
-        r"已杀死|已殺死|強制終了|죽었음|Getötet|Processus arrêté|Убито|Terminado \(killed\)|(?-i:\b(Morto|Ucciso)\b)",
+        r"已杀死|已殺死|強制終了|죽었음|Getötet|Processus arrêté|Убито",
+        r"Terminado \(killed\)|(?-i:\b(Morto|Ucciso)\b)",
         unless=CHILD_FAILED,
     ),
     cause(
         AMX_NOT_GRANTED,
-        r"(Fail(ed)? to|Could not|Unable to) (do XFEATURE_XTILEDATA|enable AMX|request AMX)|AMX is not ready to be used",
+        r"(Fail(ed)? to|Could not|Unable to) (do XFEATURE_XTILEDATA|enable AMX|request AMX)",
+        r"AMX is not ready to be used",
     ),
     cause(
         kt.METHOD_ISA,
         r"(?P<method>\w+) backend not available\. Required ISA",
         r"AMX backend not available|requires a newer CPU ISA than this host|the host CPU lacks AMX",
         r"requires that CPU has AMX support|No \w+ backend (is )?available ...after runtime selection",
+        r"(cannot import name|has no attribute) .AMX\w*_?MOE\w*. ?(from .[\w.]+.)?",
         message="This build of kt-kernel has no {method} kernel for this CPU's instruction sets.",
-        fix="Use a current kt-kernel, which needs no AMX. Without AVX-512, use the method BF16, FP8 or LLAMAFILE.",
+        fix="Use a current kt-kernel, which needs no AMX. Without AVX-512, use BF16, FP8 or LLAMAFILE.",
     ),
     cause(
         ILLEGAL_INSTRUCTION,
         *death_by(
             "ILL",
             4,
-            "Illegal (hardware )?instruction( +[^ w]|\\s*$|\r|[^ ])|trap invalid opcode|0xc000001d|-1073741795",
-            "非法指令|不合法的命令|不正な命令|잘못된 명령어|Ungültiger Maschinenbefehl|Instruction non permise",
+            "(?-i:Illegal instruction)|illegal hardware instruction|trap invalid opcode|0xc000001d|"
+            "-1073741795",
+            "非法指令|不合法的命令|不正な命令|잘못된 명령어",
+            "Ungültiger Maschinenbefehl|Instruction non permise",
             "Instrucción ilegal|Instrução ilegal|Istruzione non consentita|Недопустимая инструкция",
         ),
-        r"(Fatal Python error|signal): Illegal instruction|CPU does not support x86-64-v\d|CPU ISA level is lower",
+        r"signal: illegal instruction|CPU does not support x86-64-v\d",
+        r"CPU ISA level is lower",
         r"inlining failed in call to ...target specific option mismatch",
-    ),
-    suspect(
-        TOO_MANY_POOLS,
-        r"NUMA node (?P<node>\d+) not found",
-        r"node argument (?P<node>\d+) is out of range",
-        message="A thread pool was bound to NUMA node {node}, which this machine lacks.",
-        fix="Set the pool count (--kt-threadpool-count, 2 by default) to at most the node count of `ktctl probe`. "
-        "AMXINT weights must be converted for that count.",
-    ),
-    cause(
-        kt.BAD_VALUE,
-        r"numa_nodes length \(\d+\) must match threadpool_count",
-        message="--kt-numa-nodes does not name one node for each pool.",
-        fix="List as many nodes as --kt-threadpool-count says, or leave --kt-numa-nodes out.",
     ),
     suspect(
         kt.POOL_THREADS,
@@ -157,17 +157,33 @@ SIGNATURES = [
         fix="Lower the threads (--kt-cpuinfer) to at most the physical cores of the nodes in use.",
     ),
     suspect(
+        TOO_MANY_POOLS,
+        r"NUMA node (?P<node>\d+) not found",
+        r"node argument (?P<node>\d+) is out of range",
+        message="A thread pool was bound to NUMA node {node}, which this machine lacks.",
+        fix="Set the pool count (--kt-threadpool-count, 2 by default) to at most the node count of "
+        "`ktctl probe`. AMXINT weights must be converted for that count.",
+    ),
+    cause(
+        kt.BAD_VALUE,
+        r"numa_nodes length \(\d+\) must match threadpool_count",
+        message="--kt-numa-nodes does not name one node for each pool.",
+        fix="List as many nodes as --kt-threadpool-count says, or leave --kt-numa-nodes out.",
+    ),
+    suspect(
         BINDING_REFUSED,
         r"(set_mempolicy|get_mempolicy|mbind): (Invalid argument|Operation not permitted|Function not impl)",
         r"setaffinity\w*(\(\))?( failed|: Invalid argument)|failed to set (thread )?affinity",
-        r"hwloc_set_\w+bind failed|Failed to (bind|set) (thread|memory|membind|cpubind)|alloc \d+ from other numa",
+        r"hwloc_set_\w+bind failed|Failed to (bind|set) (thread|memory|membind|cpubind)",
+        r"alloc \d+ from other numa",
         r"This system does not support NUMA policy|libnuma: Warning|NUMA (is )?not available",
         r"Not enough set bits in CPU mask|invalid CPU (number|\d+)|CPU number \d+ is not eligible",
         unless=r"NUMA node \d+ not found",
     ),
     cause(
         THREAD_LIMIT,
-        r"Thread (creation|constructor) failed|can.t start new thread|pthread_create( has)? failed|failed to spawn thread",
+        r"Thread (creation|constructor) failed|can.t start new thread|pthread_create( has)? failed",
+        r"failed to spawn thread",
         r"(what\(\):|fork:( retry:)?) +Resource temporarily unavailable|fork rejected by pids",
         r"ThreadPoolBuildError|OMP: Error #34|precompiled NUM_THREADS exceeded|GGML_ASSERT\(\W*rc == 0",
         r"GGML_ASSERT\(\S*n_threads",
@@ -181,7 +197,8 @@ SIGNATURES = [
     ),
     cause(
         DISK_FULL,
-        r"No space left on device|Disk quota exceeded|\bENOSPC\b|os error (28|122)\b|设备上没有空间|磁盘空间不足",
+        r"No space left on device|Disk quota exceeded|\bENOSPC\b|os error (28|122)\b",
+        r"设备上没有空间|磁盘空间不足",
         r"not enough space on the disk|No writable sgl-kernel-kt payload cache|\d+ requested and \d+ written",
         r"PytorchStreamWriter failed writing|basic_ios::clear: iostream error|\[Errno 27\] File too large",
     ),

@@ -21,7 +21,8 @@ TEMPLATE_FAILED = Rule(
 BLOCK_ALIGNMENT = Rule(
     "quantization-block-alignment",
     Kind.SHAPE_ALIGNMENT,
-    "A dimension, usually after a split among GPUs, is not a multiple of a kernel's tile or quantization block.",
+    "A dimension, usually after a split among GPUs, is not a multiple of a kernel's tile or quantization "
+    "block.",
     "Lower the tensor-parallel size, or use a type with smaller blocks.",
 )
 
@@ -34,7 +35,8 @@ SIGNATURES = [
     cause(
         kt.SLICE_ALIGNMENT,
         r"\bk ?[:=] ?(?P<slice>\d+), [MN]_STEP ?[:=] ?\d+, (B_)?K_STEP ?[:=] ?(?P<step>\d+)",
-        r"must be multiples? of [MNK]_STEP|n or k (is )?not aligned to|k must be (multiple of|divisible by) \w*group_size",
+        r"must be multiples? of [MNK]_STEP|n or k (is )?not aligned to",
+        r"k must be (multiple of|divisible by) \w*group_size",
         r"intermediate_size must be a multiple of (NUMA node count|\w+ blck size)|must be divisible by QK_K",
         r"is too small for threadpool_count|intermediate_size too small|native FP8 TP ...group-aligned",
         r"requires k (% group_size == 0|aligned to group_size)|Assertion ...% (\w+::)?[MNK]_STEP == 0",
@@ -42,10 +44,13 @@ SIGNATURES = [
     ),
     cause(
         BLOCK_ALIGNMENT,
-        r"= (?P<size>\d+) is not divisible by (weight quantization block_[nk]|min_thread_[nk]|\w*tile\w*) = (?P<step>\d+)",
+        r"= (?P<size>\d+) is not divisible by (weight quantization block_[nk]|min_thread_[nk]|\w*tile\w*) "
+        r"= (?P<step>\d+)",
         r"For quantized MoE models, please make sure|size is not aligned with the quantized weight shape",
-        r"is not divisible by (weight quantization|group_size|block)|must be (a )?(multiple of|divisible by) (16|32|64|128|256)\b",
-        r"not a multiple of block size|with block size \d+ does not divide|are not divisible by 256, required for.{0,12}$",
+        r"is not divisible by (weight quantization|group_size|block)",
+        r"must be (a )?(multiple of|divisible by) (16|32|64|128|256)\b",
+        r"not a multiple of block size|with block size \d+ does not divide",
+        r"are not divisible by 256, required for.{0,12}$",
         r"GGML_ASSERT\(...% (ggml_blck_size|QK\w+)|Invalid thread config: ",
         message="A slice of {size} is not a multiple of the quantization block, {step}.",
     ),
@@ -57,14 +62,19 @@ SIGNATURES = [
         r"(?P<name>\w+) has no (SGlang|vLLM) implementation",
         r"Cannot find model module\. .(?P<name>\w+)",
         r"\bModel (?P<name>\w+) is not supported",
-        r"(Unsupported|Unknown) (model )?(architectures?|model.type|quantization method)[: ]+\W{0,2}(?P<name>\w+)",
+        r"(Unsupported|Unknown) (model )?(architectures?|model.type|quantization "
+        r"method)[: ]+\W{0,2}(?P<name>\w+)",
         r"architecture (?P<name>[\w.-]+) is not supported yet",
         r"KeyError: .(?P<name>\w+For(CausalLM|ConditionalGeneration))",
-        r"has invalid ggml type|this GGUF file is version \d+ but this software|BPE pre-tokenizer was not recognized",
-        r"Unrecognized configuration class|Tokenizer class \w+ does not exist|did not match any variant of untagged enum",
+        r"has invalid ggml type|this GGUF file is version \d+ but this software",
+        r"BPE pre-tokenizer was not recognized",
+        r"Unrecognized configuration class|Tokenizer class \w+ does not exist",
+        r"did not match any variant of untagged enum",
         r"Transformers implementation of \S+ is not compatible|(Unknown|Unsupported) RoPE scaling type",
-        r"No compressed-tensors compatible scheme was found|Unsupported FusedMoe scheme|Only SiLU activation is supported",
+        r"No compressed-tensors compatible scheme was found|Unsupported FusedMoe scheme",
+        r"Only SiLU activation is supported",
         r"Quant method is not yet supported|key not found in model: |error loading model hyperparameters",
+        r"Unsupported head.?(dim|size)|Unsupported (activation|scoring function|hidden_act)",
         message="This version of the backend does not know {name}.",
     ),
     cause(
@@ -77,6 +87,7 @@ SIGNATURES = [
     symptom(
         TEMPLATE_FAILED,
         r"chat template parsing error|failed to parse chat template|this custom template is not supported",
-        r"tokenizer\.chat_template is not set|jinja2\.exceptions\.\w+|Unable to generate parser for this template",
+        r"tokenizer\.chat_template is not set|jinja2\.exceptions\.\w+",
+        r"Unable to generate parser for this template",
     ),
 ]

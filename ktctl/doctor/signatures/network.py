@@ -15,7 +15,8 @@ BAD_PROXY = Rule(
     "proxy-unusable",
     Kind.PORT_NETWORK,
     "The proxy that the environment names cannot be used.",
-    "Correct or unset http_proxy, https_proxy and all_proxy. A SOCKS proxy needs `pip install 'httpx[socks]'`.",
+    "Correct or unset http_proxy, https_proxy and all_proxy. A SOCKS proxy needs `pip install "
+    "'httpx[socks]'`.",
 )
 NO_CONNECTION = Rule(
     "connection-failed",
@@ -44,7 +45,8 @@ SIGNATURES = [
         r"bind on address \(...(?P<port>\d+)\): ...(already in use|only one usage)",
         r":(?P<port>\d+):? (failed: port is already allocated|bind: address already in use)",
         r"port (at )?(?P<port>\d+) is (already in use|not available|used by a process)",
-        r"address already in use|EADDRINUSE|地址已在使用|Only one usage of each socket address|couldn.t bind HTTP",
+        r"address already in use|EADDRINUSE|地址已在使用",
+        r"Only one usage of each socket address|couldn.t bind HTTP",
         message="Port {port} could not be bound; another process is probably listening there.",
     ),
     cause(
@@ -55,7 +57,8 @@ SIGNATURES = [
     ),
     cause(
         BAD_PROXY,
-        r"ProxyError|(Unable to|Cannot) connect to proxy|Unknown scheme for proxy URL|407 Proxy Authentication",
+        r"ProxyError|(Unable to|Cannot) connect to proxy|Unknown scheme for proxy URL",
+        r"407 Proxy Authentication",
         r"Using SOCKS proxy, but...$|Missing dependencies for SOCKS support|Tunnel connection failed",
     ),
     cause(
@@ -74,32 +77,39 @@ SIGNATURES = [
     ),
     cause(
         model.HUB_DENIED,
-        r"GatedRepoError|(Cannot|trying to) access (a )?gated repo|is a gated repository|Access to model \S+ is restricted",
+        r"GatedRepoError|(Cannot|trying to) access (a )?gated repo|is a gated repository",
+        r"Access to model \S+ is restricted",
         r"40[13] (Client Error|Unauthorized|Forbidden)..." + _HUB,
         r"HfHubHTTPError: ...\b40[13]\b|Invalid (user token|credentials in Authorization header)",
-        r"model is private or does not exist|User Access Token ...is expired|download failed: ...status: 40[13]",
+        r"model is private or does not exist|User Access Token ...is expired",
+        r"download failed: ...status: 40[13]",
         r"HTTP status client error \(40[13]",
     ),
     cause(
         model.HUB_OFFLINE,
-        r"OfflineModeIsEnabled|outgoing traffic has been disabled|offline mode is enabled|in cache \(offline mode\)",
+        r"OfflineModeIsEnabled|outgoing traffic has been disabled|offline mode is enabled",
+        r"in cache \(offline mode\)",
     ),
     cause(
         UNTRUSTED_CERTIFICATE,
-        r"CERTIFICATE_VERIFY_FAILED|invalid peer certificate|SSL (server|certificate) (verification failed|problem)",
+        r"CERTIFICATE_VERIFY_FAILED|invalid peer certificate",
+        r"SSL (server|certificate) (verification failed|problem)",
     ),
     symptom(
         model.HUB_UNREACHABLE,
-        r"CAS (service|Client) error|xethub\.hf\.co...(error|failed|timed out)|An error occurred while downloading using .hf_transfer",
+        r"CAS (service|Client) error|xethub\.hf\.co...(error|failed|timed out)",
+        r"An error occurred while downloading using .hf_transfer",
         message="The hub's accelerated transfer could not reach its storage from this network.",
         fix="Set HF_HUB_DISABLE_XET=1, unset HF_HUB_ENABLE_HF_TRANSFER, and download again. It resumes.",
     ),
     symptom(
         model.HUB_UNREACHABLE,
-        r"LocalEntryNotFoundError|We couldn.t connect to |cannot find the (requested files|appropriate snapshot)",
+        r"LocalEntryNotFoundError|We couldn.t connect to ",
+        r"cannot find the (requested files|appropriate snapshot)",
         rf"ConnectionPool\(host=.[\w.-]*{_HUB}...(Max retries exceeded|timed out)",
         r"50\d Server Error..." + _HUB,
-        r"HfHubHTTPError|FileMetadataError|Distant resource does not (seem to be|have)|does not seem to be served by a Hugging",
+        r"HfHubHTTPError|FileMetadataError|Distant resource does not (seem to be|have)",
+        r"does not seem to be served by a Hugging",
         r"download failed after \d+ attempts|failed to download model|cannot make GET request",
         r"(llama\.cpp built without libcurl|HTTPS is not supported\. Please rebuild)",
     ),
@@ -107,6 +117,8 @@ SIGNATURES = [
         model.HUB_UNREACHABLE,
         r"IncompleteRead|ChunkedEncodingError|peer closed connection without sending complete|SSLError",
         r"(Read|Connect)Timeout|ConnectError|RemoteProtocolError",
+        r"Connection reset by peer|Network is unreachable|name resolution|Name or service not known",
+        r"416 Client Error",
         given=r"huggingface_hub|" + _HUB,
     ),
     suspect(model.HUB_UNREACHABLE, r"thrown while requesting (HEAD|GET)|Error while downloading from http"),
@@ -114,14 +126,16 @@ SIGNATURES = [
         NO_CONNECTION,
         r"Initialization failed\. warmup error",
         message="SGLang's warm-up request to its own port failed.",
-        fix="Check that no proxy variable takes requests to the server's address, and that --host is reachable "
-        "from the machine itself.",
+        fix="Check that no proxy variable takes requests to the server's address, and that --host is "
+        "reachable from the machine itself.",
         unless=r"hit an exception|Watchdog timeout|Read timed out",
     ),
     symptom(
         NO_CONNECTION,
-        r"Temporary failure in name resolution|Name or service not known|Could not resolve host|Network is unreachable",
+        r"Temporary failure in name resolution|Name or service not known|Could not resolve host",
+        r"Network is unreachable",
         r"No route to host|getaddrinfo failed|Failed to connect to \S+ port|client socket has timed out",
+        r"Failed to connect to \S+:\d+|Remote RPC server crashed",
     ),
     symptom(
         NO_CONNECTION,

@@ -33,19 +33,22 @@ UNRESOLVABLE = Rule(
     "packages-unresolvable",
     Kind.PACKAGE_MISMATCH,
     "The installer found no set of packages that fits this Python, this platform and each other's pins.",
-    "Use a fresh virtual environment, on a Python that the backend supports (3.11 or 3.12 for KTransformers).",
+    "Use a fresh virtual environment, on a Python that the backend supports (3.11 or 3.12 for "
+    "KTransformers).",
 )
 LIBRARY_MISSING = Rule(
     "shared-library-missing",
     Kind.SYSTEM_LIBRARY,
     "A shared library cannot be found.",
-    "Install the system package that holds it, or add its folder to LD_LIBRARY_PATH. `ldd` lists what is missing.",
+    "Install the system package that holds it, or add its folder to LD_LIBRARY_PATH. `ldd` lists what is "
+    "missing.",
 )
 LIBRARY_TOO_OLD = Rule(
     "system-library-too-old",
     Kind.SYSTEM_LIBRARY,
     "The program was built against a newer glibc or libstdc++ than the one loaded.",
-    "In conda, run `conda install -c conda-forge libstdcxx-ng`. Otherwise build on this machine, or use a newer "
+    "In conda, run `conda install -c conda-forge libstdcxx-ng`. Otherwise build on this machine, or use a "
+    "newer "
     "distribution or container.",
 )
 LIBRARY_MIXED = Rule(
@@ -56,7 +59,8 @@ LIBRARY_MIXED = Rule(
 )
 
 _THIRD_PARTY = (
-    r"(torch|transformers|triton|flashinfer|flash_attn|sgl_kernel|deep_gemm|vllm|numpy|huggingface_hub|xgrammar|"
+    r"(torch|transformers|triton|flashinfer|flash_attn|sgl_kernel|deep_gemm|vllm|numpy|huggingface_hub|"
+    r"xgrammar|"
     r"outlines|pydantic|kt_kernel|cpuinfer_ext|KTransformersOps|sched_ext|_OpNamespace|_kt_kernel)"
 )
 
@@ -65,7 +69,7 @@ SIGNATURES = [
         kt.UPSTREAM_SGLANG,
         r"(KT|AMX)MoEWrapper...(unexpected keyword argument|missing \d+ required)",
         r"missing 1 required positional argument: .gpu_experts_mask",
-        message="SGLang calls kt-kernel with arguments that it does not take: the two are not a matching pair.",
+        message="SGLang calls kt-kernel with arguments that it does not take: their versions do not match.",
     ),
     cause(
         kt.CUDNN_CHECK,
@@ -74,7 +78,8 @@ SIGNATURES = [
     ),
     cause(
         kt.PAYLOAD_MISSING,
-        r"Missing KT CUDA payload package|CUDA payload (wheels are not installed|verification failed|archive checksum)",
+        r"Missing KT CUDA payload package",
+        r"CUDA payload (wheels are not installed|verification failed|archive checksum)",
     ),
     symptom(
         kt.PAYLOAD_MISSING,
@@ -101,7 +106,8 @@ SIGNATURES = [
         r"(libc10\w*|libtorch\w*)\.so: cannot open shared object",
         r"undefined symbol: (_ZN?K?\w{0,4}(3c10|2at|5torch|6caffe2)|_?Py|iJIT_)",
         r"ImportError: ...undefined symbol|ImportError: DLL load failed",
-        r"numpy\.dtype size changed|compiled using NumPy 1\.x cannot be run|numpy\.core\.multiarray failed to import",
+        r"numpy\.dtype size changed|compiled using NumPy 1\.x cannot be run",
+        r"numpy\.core\.multiarray failed to import",
         r"operator torch\w+::\w+ does not exist|Python version mismatch: module was compiled",
         r"generic_type: type ...is already registered",
     ),
@@ -115,7 +121,8 @@ SIGNATURES = [
     cause(
         LIBRARY_MIXED,
         r"symbol lookup error|undefined symbol: |wrong ELF class|invalid ELF header|Exec format error",
-        r"cannot allocate memory in static TLS block|OMP: Error #15|no backends are loaded|no CPU backend found",
+        r"cannot allocate memory in static TLS block|OMP: Error #15|no backends are loaded",
+        r"no CPU backend found",
     ),
     cause(CPU_ONLY_TORCH, r"Torch not compiled with CUDA enabled|PyTorch was compiled without CUDA support"),
     cause(
@@ -124,6 +131,9 @@ SIGNATURES = [
         r"No package metadata was found for (?P<module>[\w.-]+)",
         r"(?P<module>[\w-]+) is not installed[,.] (please|to use|install)",
         r"requires the following packages that were not found|requires the \w+ library but it was not found",
+        r"NameError: name .(flash_attn\w*|flashinfer|KTransformersOps|vLLMMarlin|sched_ext|deep_gemm). is "
+        r"not defined",
+        r"The file is too large to be downloaded using the regular download method",
         r"ImportError: ...(pip install|not installed|is required)|.hf_transfer. package is not available",
         message="The Python module {module} is not installed in the environment that ran.",
     ),
@@ -139,14 +149,16 @@ SIGNATURES = [
         r"is already used by a Transformers config|version \(\S+\) does not match \S+ version",
         r"'(_OpNamespace|DynamicCache)' ...has no attribute|Please upgrade transformers to",
         r"TypeError: ...(got an unexpected keyword argument|incompatible (function|constructor) arguments)",
-        r"Could not import module .\w+.\. Are this object.s requirements defined|Mismatched number of arguments",
+        r"Could not import module .\w+.\. Are this object.s requirements defined",
+        r"Mismatched number of arguments",
         r"expected at most \d+ argument.s. but received|`rope_scaling` must be a dictionary with",
     ),
     cause(
         UNRESOLVABLE,
         r"ResolutionImpossible|No solution found when resolving|is not a supported wheel on this platform",
         r"requires a different Python|externally-managed-environment|have conflicting dependencies",
-        r"has inconsistent version: expected|doesn.t have a source distribution or wheel for the current platform",
+        r"has inconsistent version: expected",
+        r"doesn.t have a source distribution or wheel for the current platform",
     ),
     symptom(
         UNRESOLVABLE,
@@ -155,7 +167,8 @@ SIGNATURES = [
     suspect(API_MISMATCH, r"requires \S+, but you have \S+ \S+ which is incompatible"),
     vague(
         API_MISMATCH,
-        r"TypeError: ...(missing \d+ required (positional|keyword-only) argument|positional arguments? but \d+)",
+        r"TypeError: ...(missing \d+ required (positional|keyword-only) argument|positional arguments? but "
+        r"\d+)",
         r"AttributeError: module \S+ has no attribute|(?-i:\bImportError: \w)",
     ),
 ]

@@ -1,0 +1,63 @@
+from pathlib import Path
+
+import pytest
+
+from ktctl.doctor.logs.sieve import compiled
+from ktctl.doctor.signatures import SIGNATURES
+from ktctl.findings import RULES, Kind, has_errors
+from tests.support.logs import diagnose, ids
+
+
+def read_examples():
+    examples, rule = [], None
+    for line in Path(__file__).with_name("messages.txt").read_text(encoding="utf-8").splitlines()[1:]:
+        if line.startswith("[") and line.endswith("]"):
+            rule = line[1:-1]
+        else:
+            examples.append((rule, line.replace("\\n", "\n")))
+    return examples
+
+
+EXAMPLES = read_examples()
+
+
+@pytest.mark.parametrize(("rule", "log"), EXAMPLES, ids=[rule for rule, _ in EXAMPLES])
+def test_a_message_is_explained_by_its_rule(rule, log):
+    findings = diagnose(log)
+    assert ids(findings)[0] == rule
+    assert has_errors(findings) is (RULES[rule].kind not in (Kind.HEALTHY, Kind.PERFORMANCE))
+    assert findings[0].evidence[0] in log
+    assert "{" not in findings[0].message + findings[0].fix
+
+
+def test_every_signature_has_an_example():
+    def shows(signature):
+        logs = [log.encode() for rule, log in EXAMPLES if rule == signature.rule.id]
+        return any(compiled(pattern).search(log) for pattern in signature.patterns for log in logs)
+
+    assert [signature.patterns[0] for signature in SIGNATURES if not shows(signature)] == []
+
+
+def test_no_pattern_belongs_to_two_signatures_unless_one_has_a_condition():
+    patterns = [pattern for each in SIGNATURES if not each.given for pattern in each.patterns]
+    assert len(patterns) == len(set(patterns))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "server_args=ServerArgs(watchdog_timeout=300, enable_p2p_check=False, nccl_port=None, tp_size=2)",
+        "Load weight end. type=Qwen3MoeForCausalLM, avail mem=8.08 GB, mem usage=14.20 GB.",
+        "max_total_num_tokens=40000, chunked_prefill_size=4096, max_running_requests=4",
+        "  Device 0: NVIDIA GeForce RTX 4090, compute capability 8.9, VMM: yes",
+        "sglang is using nccl==2.27.5",
+        "print_info: EOG token = 7 '<|end|>'",
+        "llama_params_fit_impl: cannot meet free memory target of 1024 MiB, need to reduce device memory",
+        "DeepGEMM is only supported on sm90 and later; using triton instead.",
+        "WARNING: FlashInfer requires sm75 or higher, falling back to triton",
+        "model.layers.3 loaded; exit code 0",
+        "compiled with -DGGML_CUDA_NO_PEER_COPY=OFF",
+    ],
+)
+def test_ordinary_lines_are_no_error(line):
+    assert not has_errors(diagnose(line))
