@@ -64,7 +64,7 @@ def launch(plan: Plan, progress: Progress, *, detached: bool) -> Server:
         try:
             # If it has died already, any identity will do that is not alive.
             identity = ProcessId.of(process.pid) or ProcessId(process.pid, 0)
-            server = Server(deployment, _describe_run(plan, orders.run_id, identity))
+            server = Server(deployment, _describe_run(plan, orders, identity))
             deployment.write_run(server.run)
         except BaseException:
             process.stdin.close()
@@ -158,10 +158,10 @@ def _spawn_supervisor(deployment: Deployment, descriptors: list[int]) -> "subpro
     return process
 
 
-def _describe_run(plan: Plan, run_id: str, identity: ProcessId) -> Run:
+def _describe_run(plan: Plan, orders: supervisor.Orders, identity: ProcessId) -> Run:
     profile, api, speed = plan.case.profile, get_backend(plan.backend).api, plan.speed
     return Run(
-        id=run_id,
+        id=orders.run_id,
         profile=str(profile.file) if profile.file else None,
         settings=resolved_settings(plan),
         endpoint=Endpoint(
@@ -179,4 +179,5 @@ def _describe_run(plan: Plan, run_id: str, identity: ProcessId) -> Run:
         boot_id=processes.boot_id(),
         supervisor=identity,
         started_at=time.time(),
+        attendant=None if orders.detached else ProcessId.of(os.getpid()),
     )

@@ -161,6 +161,8 @@ def _record(planned: Planned, plan: Plan, wishes: Wishes) -> list[Finding]:
 
 def _recheck(server: Server, profile: Profile, progress: Progress) -> Report | None:
     """Take over a server that already runs the plan. None if it has to be started again."""
+    if server.run.attendant and not server.run.attendant.alive():
+        return None  # it is on its way down
     server.update(known_answer=profile.verify.known_answer, profile=profile.file and str(profile.file))
     try:
         if server.run.verified_at is None:  # the command that started it was killed

@@ -44,6 +44,7 @@ class Run:
     boot_id: str
     supervisor: ProcessId
     started_at: float
+    attendant: ProcessId | None = None  # the foreground command that it lives and dies with
     verified_at: float | None = None
     failure: list[dict[str, Any]] = field(default_factory=list)  # the findings for which ktctl ended it
 
@@ -93,6 +94,7 @@ class Deployment:
                 "endpoint": Endpoint(**record["endpoint"]),
                 "holding": _holding(record["holding"]),
                 "supervisor": ProcessId(**record["supervisor"]),
+                "attendant": record.get("attendant") and ProcessId(**record["attendant"]),
             }
             return Run(**{**record, **parts})
         return None

@@ -11,7 +11,7 @@ import pytest
 
 from ktctl.deploy.processes import ProcessId
 from tests.support.cli import ktctl
-from tests.support.deployments import finding_ids, wait_for
+from tests.support.deployments import finding_ids, spawn_ktctl, wait_for
 
 # Runs `up -d`, and is killed as the named function is called.
 KILLED_AT = """
@@ -57,6 +57,17 @@ def test_up_killed_at_any_point_is_resumed(site, module, function):
     assert site.lock.exists()
     assert ktctl("down", "demo").status == 0
     assert not site.processes()
+
+
+def test_a_server_whose_foreground_up_was_killed_is_not_taken_over(site):
+    up = spawn_ktctl("up", site.profile)
+    wait_for(lambda: site.server and site.server.run.verified_at)
+    (doomed,) = site.processes()
+    site.server.run.supervisor.signal(signal.SIGSTOP)  # so that it has yet to notice
+    up.kill()
+    up.communicate()
+    assert_up_recovers(site)
+    assert not doomed.alive()
 
 
 def test_a_backend_that_dies_loading_is_diagnosed(site):
