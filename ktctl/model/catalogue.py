@@ -1,7 +1,7 @@
 """Well-known models, described without the hub."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -10,14 +10,15 @@ from typing import Any
 from ktctl.findings import Finding, Kind, KtctlError, Rule, Severity
 from ktctl.model.config import facts_from_config
 from ktctl.model.describe import describe_model
-from ktctl.model.facts import ModelFacts, Source
+from ktctl.model.facts import Format, GgufVariant, ModelFacts, ModelFile, Precision, Source
 from ktctl.model.hub.cache import snapshot_folder
+from ktctl.units import GIB
 
 FROM_CATALOGUE = Rule(
     "model-from-catalogue",
     Kind.HUB_ACCESS,
     "The hub could not describe the model, so the plan rests on ktctl's own table of its dimensions.",
-    "Sizes are estimates. Downloading the model needs the hub.",
+    "Sizes are estimates, and paths are placeholders. Downloading the model needs the hub.",
     Severity.NOTE,
 )
 
@@ -44,6 +45,7 @@ class Entry:
         config = _settings(self.id)
         source = Source(self.id, snapshot_folder(self.id, "main"), repo=self.id)
         config["quantization_config"] = _table()["storage"][config.pop("storage", "bf16")]
+        gguf_gib = config.pop("gguf_gib", None)
         for key, value in config.items():
             if isinstance(value, dict) and "then" in value:
                 pattern = chain(value.get("first", ()), cycle(value["then"]))
@@ -54,7 +56,8 @@ class Entry:
                 "architectures": config["architectures"],
                 "text_config": config,
             }
-        return facts_from_config(config, source)
+        facts = facts_from_config(config, source)
+        return _as_gguf(facts, gguf_gib) if gguf_gib else facts
 
 
 def entries() -> list[Entry]:
@@ -68,7 +71,7 @@ def find(model: str) -> Entry | None:
 def describe_or_recall(
     model: str, revision: str = "main", *, gguf_type: str | None = None, refresh: bool = False
 ) -> tuple[ModelFacts, list[Finding]]:
-    """As `describe_model`, but the catalogue stands in for the hub. For planning only: it names no files."""
+    """As `describe_model`, but the catalogue stands in for the hub. For planning only: it knows no files."""
     try:
         return describe_model(model, revision, gguf_type=gguf_type, refresh=refresh), []
     except KtctlError as error:
@@ -76,6 +79,21 @@ def describe_or_recall(
         if entry is None or revision != "main" or error.findings[0].kind is not Kind.HUB_ACCESS:
             raise
         return entry.facts, [FROM_CATALOGUE.finding(evidence=[str(error)])]
+
+
+def _as_gguf(facts: ModelFacts, gib: dict[str, int]) -> ModelFacts:
+    variants = tuple(
+        GgufVariant(kind, (ModelFile(f"{kind}.gguf", None),), size * GIB) for kind, size in gib.items()
+    )
+    usual = variants[0]
+    precision = Precision(Format.GGUF, 8 * usual.bytes / facts.parameters.total, label=usual.type)
+    return replace(
+        facts,
+        gguf=variants,
+        expert_precision=precision,
+        dense_precision=precision,
+        checkpoint_bytes=usual.bytes,
+    )
 
 
 @cache

@@ -115,9 +115,9 @@ async def test_four_presses_of_enter_save_the_recommended_profile():
 async def test_the_plan_follows_each_change_and_only_choices_are_saved():
     async with Person(size=(120, 40)) as person:
         await person.press(*TO_PLAN)
-        before = person.line(" RAM ")
+        verdict, before = person.line("✓ Fits").partition("✓")[2], person.line(" RAM ")
         await person.press("right")
-        assert "int4" in person.line("✓ Fits")
+        assert person.line("✓ Fits").partition("✓")[2] not in ("", verdict)
         assert person.line(" RAM ") != before
         await person.press("down", "16k", "down", "down", "right", "left", "down", "down", "12")
         assert person.line("threads: Pinned")
