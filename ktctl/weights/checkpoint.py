@@ -17,13 +17,13 @@ from ktctl.weights import matrices
 from ktctl.weights.experts import Expert, FusedExperts, SeparateExperts, find_experts
 from ktctl.weights.matrices import Floats, Matrix
 from ktctl.weights.rules import UNREADABLE_FORMAT, WRONG_SHAPE
-from ktctl.weights.tensors import DTYPES, Tensor
+from ktctl.weights.tensors import Tensor
 
 # Endings of quantized tensors, and what each would end in unquantized.
 _PACKED_ENDINGS = {".weight_packed": ".weight", ".qweight": ".weight", "_proj_blocks": "_proj"}
 _SCALES = (".weight_scale_inv", ".weight_scale", ".scales", ".scale", "_scale_inv", "_scales", "_scale")
-_FLOATS = {DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
-_FP8 = {DTYPES["F8_E4M3"], DTYPES["F8_E5M2"]}
+_FLOATS = {"bfloat16", "float16", "float32", "float64"}
+_FP8 = {"float8_e4m3fn", "float8_e5m2"}
 _INTERLEAVING_FAMILIES = {"gpt_oss"}
 
 
@@ -69,7 +69,7 @@ class Checkpoint:
         is_table = (
             tensor.dtype.itemsize == 8 or tensor.dtype == np.bool_
         )  # such as DeepSeek-V4's hash routing
-        if tensor.dtype in _FLOATS or is_table:
+        if tensor.dtype.name in _FLOATS or is_table:
             return tensor.read().astype(np.float32, copy=False)
         return self.matrix(name).read()
 
@@ -131,10 +131,10 @@ class Checkpoint:
 
     def _matrix(self, name: str, entry: int | None, transposed: bool = False) -> Matrix:
         weight = self.tensor(name) if entry is None else self.tensor(name).entry(entry)
-        if weight.dtype in _FLOATS:
+        if weight.dtype.name in _FLOATS:
             return matrices.Plain(weight, transposed)
         precision, scales = self.facts.expert_precision, self._companion(name, entry, *_SCALES)
-        if scales and weight.dtype in _FP8:
+        if scales and weight.dtype.name in _FP8:
             return matrices.Fp8(
                 weight, scales, self.facts.dense_precision.block or precision.block, transposed
             )

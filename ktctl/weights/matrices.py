@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 from ktctl.findings import KtctlError
 from ktctl.weights.rules import WRONG_SHAPE
-from ktctl.weights.tensors import DTYPES, Tensor
+from ktctl.weights.tensors import Tensor, dtype_of
 
 Floats = NDArray[np.float32]
 
 _READ_BYTES = 8 << 20
 _BYTES = np.arange(256, dtype=np.uint8)
-_FP8_VALUES = {DTYPES[name]: _BYTES.view(DTYPES[name]).astype(np.float32) for name in ("F8_E4M3", "F8_E5M2")}
 _FP4_VALUES = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 _FP4_PAIRS = np.stack([_FP4_VALUES[_BYTES & 15], _FP4_VALUES[_BYTES >> 4]], axis=1)
 
@@ -88,10 +87,10 @@ class Fp8(Matrix):
 
     def _values(self, start: int, stop: int) -> Floats:
         codes, scales, group = self._scaled_codes(start, stop)
-        return _scale(_FP8_VALUES[self._dtype].take(codes), scales, group)
+        return _scale(_BYTES.view(self._dtype).astype(np.float32).take(codes), scales, group)
 
     def _codes(self, start: int, stop: int) -> Fp8Rows | None:
-        return self._scaled_codes(start, stop) if self._dtype == DTYPES["F8_E4M3"] else None
+        return self._scaled_codes(start, stop) if self._dtype == dtype_of("F8_E4M3") else None
 
 
 class Mxfp4(Matrix):
@@ -220,7 +219,7 @@ def _columns(tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
 
 def _widen_scales(scales: NDArray[Any]) -> Floats:
     """Scales that are stored as bytes are exponents."""
-    return (scales.view(DTYPES["F8_E8M0"]) if scales.dtype == np.uint8 else scales).astype(np.float32)
+    return (scales.view(dtype_of("F8_E8M0")) if scales.dtype == np.uint8 else scales).astype(np.float32)
 
 
 def _scale(values: Floats, scales: Floats, group: int) -> Floats:
@@ -236,7 +235,8 @@ def _scale(values: Floats, scales: Floats, group: int) -> Floats:
 def _nibbles(words: NDArray[Any]) -> NDArray[np.uint8]:
     """Each row's 4-bit values, lowest first."""
     pairs = np.ascontiguousarray(words).view(np.uint8).astype("<u2")
-    return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    spread: NDArray[np.uint16] = (pairs | pairs << 4) & 0x0F0F
+    return spread.view(np.uint8)
 
 
 def _group_of_each_column(

@@ -3,10 +3,10 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,15 +15,29 @@ from ktctl.model.reading import damaged
 from ktctl.model.safetensors import TensorInfo
 from ktctl.weights.rules import UNREADABLE_FORMAT
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(np.bool_),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
+_NARROW_FLOATS = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
 }
+# Safetensors' name for each type, and numpy's.
+TYPE_NAMES = {
+    "BOOL": "bool",
+    **_NARROW_FLOATS,
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+
+
+@cache
+def dtype_of(type_name: str) -> np.dtype[Any]:
+    if type_name not in _NARROW_FLOATS:
+        return np.dtype(TYPE_NAMES[type_name])
+    import ml_dtypes  # slow to import, and loading a finished conversion does not need it
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, TYPE_NAMES[type_name]))
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -38,9 +52,9 @@ class Tensor:
 
     @classmethod
     def locate(cls, name: str, path: Path, info: TensorInfo) -> "Tensor":
-        if info.dtype not in DTYPES:
+        if info.dtype not in TYPE_NAMES:
             raise KtctlError(UNREADABLE_FORMAT.finding(f"{name} in {path} has the type {info.dtype}."))
-        return cls(name, path, DTYPES[info.dtype], info.shape, info.offset)
+        return cls(name, path, dtype_of(info.dtype), info.shape, info.offset)
 
     def entry(self, index: int) -> "Tensor":
         if not self.shape or not 0 <= index < self.shape[0]:

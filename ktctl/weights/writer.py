@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ktctl.model.safetensors import LENGTH_BYTES
-from ktctl.weights.tensors import DTYPES
+from ktctl.weights.tensors import TYPE_NAMES
 
 ALIGNMENT = 64
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_DTYPE_NAMES = {numpy_name: name for name, numpy_name in TYPE_NAMES.items()}
 
 
 class TensorWriter:
@@ -39,7 +39,7 @@ class TensorWriter:
         for name in sorted(tensors, key=lambda name: -math.gcd(self._sizes[name], ALIGNMENT)):
             self._offsets[name], end = end, end + self._sizes[name]
             header[name] = {
-                "dtype": _DTYPE_NAMES[dtypes[name]],
+                "dtype": _DTYPE_NAMES[dtypes[name].name],
                 "shape": [int(size) for size in tensors[name][1]],
                 "data_offsets": [self._offsets[name], end],
             }

@@ -1,5 +1,7 @@
 import cProfile
 import json
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,6 +181,13 @@ def test_work_and_memory_grow_no_faster_than_the_tensors(tmp_path):
         return np.array([sum(entry.callcount for entry in profile.getstats()), peak])
 
     assert (cost(50) < 11 * cost(5)).all()
+
+
+def test_narrow_float_types_are_imported_only_when_met():
+    script = (
+        "import sys, ktctl.weights.checkpoint, ktctl.weights.writer; sys.exit('ml_dtypes' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def edit_config(folder, **changes):
