@@ -50,7 +50,7 @@ def up(profile: Profile, progress: Progress, wishes: Wishes, *, detached: bool) 
     read_api_key(profile.server.api_key_env)  # before hours of downloading
     deployment = Deployment(profile.name)
     with deployment.exclusively(progress):
-        planned = _accepted_plan(profile, progress, wishes)
+        planned = accepted_plan(profile, progress, wishes)
         running = planned.running
         if not running:
             clear(deployment, progress)  # what a killed run left behind may still hold the port
@@ -70,7 +70,7 @@ def up(profile: Profile, progress: Progress, wishes: Wishes, *, detached: bool) 
 
 def pull(profile: Profile, progress: Progress, wishes: Wishes) -> tuple[Plan, list[Finding]]:
     with Deployment(profile.name).exclusively(progress):
-        planned = _accepted_plan(profile, progress, wishes)
+        planned = accepted_plan(profile, progress, wishes)
         plan = prepare(planned.plan, progress)
         return plan, _record(planned, plan, wishes)
 
@@ -127,7 +127,8 @@ def outliving_the_terminal() -> Iterator[None]:
         signal.signal(signal.SIGHUP, previous)
 
 
-def _accepted_plan(profile: Profile, progress: Progress, wishes: Wishes) -> Planned:
+def accepted_plan(profile: Profile, progress: Progress, wishes: Wishes) -> Planned:
+    """Plan for this box, say what came of it, and raise unless it can be carried out."""
     notify("STATUS=Planning")
     with progress.stage("Plan") as stage:
         planned = plan_for(profile, update=wishes.update, to_run=True)

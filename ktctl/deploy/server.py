@@ -145,7 +145,8 @@ class Server:
     def stop(self, *, at_once: bool = False) -> None:
         """Let requests drain, unless `at_once`; then make sure that no process of this run is left."""
         supervisor = self.run.supervisor
-        if self.alive():
+        was_alive = self.alive()
+        if was_alive:
             supervisor.signal(signal.SIGTERM)
             supervisor.signal(signal.SIGCONT)
             try:
@@ -155,6 +156,9 @@ class Server:
             if not processes.wait_until_gone([supervisor], _DEAF_SECONDS):
                 processes.kill_all([supervisor])
         processes.kill_all(processes.marked_as(self.run.id))
+        if was_alive and self.ending() is None:  # it was ended before it could say so
+            with suppress(OSError):
+                self.deployment.write_exit(Exit(self.run.id, None, requested=True))
 
     def abandon(self, findings: Sequence[Finding]) -> None:
         """Stop a server that is of no use, and remember why."""

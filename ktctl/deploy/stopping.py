@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from ktctl import files
 from ktctl.deploy import processes
@@ -50,7 +50,8 @@ def clear(deployment: Deployment, progress: Progress) -> bool:
     if server.run.failure:
         server.update(failure=[])
     if not (ending := server.ending()) or not ending.requested:
-        deployment.write_exit(Exit(server.run.id, ending.status if ending else None, requested=True))
+        with suppress(OSError):  # a full disk must not keep a server from being stopped
+            deployment.write_exit(Exit(server.run.id, ending.status if ending else None, requested=True))
     return was_running
 
 
