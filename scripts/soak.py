@@ -13,6 +13,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 from urllib.parse import urlsplit
 
 from ktctl.deploy.client import RefusedError
@@ -28,7 +29,12 @@ NUM_PROMPTS = 40  # more than a server keeps, so that caches are made and droppe
 BURST_CLIENTS = 100
 ROUNDS_BETWEEN_BURSTS = 60
 MAX_GROWTH = 4 * MIB
-BAD_BODIES = ({}, {"prompt": {"a": 1}}, {"prompt": "a", "max_tokens": "many"}, {"prompt": [[None]]})
+BAD_BODIES: tuple[dict[str, Any], ...] = (
+    {},
+    {"prompt": {"a": 1}},
+    {"prompt": "a", "max_tokens": "many"},
+    {"prompt": [[None]]},
+)
 
 
 class Traffic:
@@ -53,7 +59,8 @@ class Traffic:
             return "queue full" if "answered 503" in str(error) else f"FAULT: {error}"
 
     def _ask(self, number: int) -> Reply:
-        client, options = self._server.client(), {"max_tokens": 12, "temperature": 0}
+        client = self._server.client()
+        options: dict[str, Any] = {"max_tokens": 12, "temperature": 0}
         if number % 4 == 3:
             message = {"role": "user", "content": self._prompts[number]}
             return client.chat([message], logprobs=True, top_logprobs=5, **options)
@@ -78,7 +85,7 @@ class Traffic:
     def _health(self, chance: random.Random) -> str:
         return "healthy" if self._server.healthy() else "FAULT: unhealthy"
 
-    def _refused(self, body: dict[str, object], kind: str) -> str:
+    def _refused(self, body: dict[str, Any], kind: str) -> str:
         try:
             self._server.client().request("POST", "/v1/completions", {"model": "any", **body})
         except RefusedError as refusal:

@@ -7,7 +7,6 @@ from typing import Any
 
 from ktctl.deploy import lifecycle
 from ktctl.deploy.climb import Climb, Trial, placement_changes
-from ktctl.deploy.planning import plan_for
 from ktctl.deploy.server import read_api_key
 from ktctl.deploy.settings import Change
 from ktctl.deploy.state import Deployment
@@ -80,15 +79,12 @@ class Tuning:
         }
 
 
-def tune(profile: Profile, seconds: float, progress: Progress) -> Tuning:
+def tune(profile: Profile, seconds: float, progress: Progress, wishes: lifecycle.Wishes) -> Tuning:
     """`seconds` start once the weights are ready. A running server is stopped, then started again."""
     read_api_key(profile.server.api_key_env)
     deployment = Deployment(profile.name)
     with deployment.exclusively(progress):
-        with progress.stage("Plan"):
-            planned = plan_for(profile, to_run=True)
-            if not planned.plan.ok:
-                raise KtctlError(*planned.plan.findings)
+        planned = lifecycle.accepted_plan(profile, progress, wishes)
         question = f"Stop {profile.name} for about {format_duration(seconds)} to tune it?"
         if planned.running and not progress.confirm(question):
             raise KtctlError(DECLINED.finding(f"{profile.name} was left running, and was not tuned."))

@@ -206,18 +206,13 @@ def serving(folder, *, api_key=None, may_load=None, **settings):
     assert runner.breaches == []
 
 
-def wait_until(condition):
-    """pytest's time limit is the deadline."""
-    while not condition():
-        time.sleep(0.005)
-
-
 def _load_for_process(config):
     """Each forward pass waits while the file in FAKE_PAUSE exists, and fails while FAKE_BREAK's does."""
 
     def before_forward(_):
         runner.batches.clear()
-        wait_until(lambda: not Path(os.environ.get("FAKE_PAUSE", "/nowhere")).exists())
+        while Path(os.environ.get("FAKE_PAUSE", "/nowhere")).exists():
+            time.sleep(0.01)
         if Path(os.environ.get("FAKE_BREAK", "/nowhere")).exists():
             raise RuntimeError("the device is gone")
 

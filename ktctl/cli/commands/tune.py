@@ -27,11 +27,13 @@ def tune(
     A change must beat the noise and still verify. For a pinned value it is only proposed.
     """
     from ktctl.cli.progress import reporting
+    from ktctl.cli.wishes import wishes_from
     from ktctl.deploy import lifecycle, tune
     from ktctl.profile import load_profile
 
+    wishes = wishes_from(locked=False, update=False, as_json=as_json)
     with lifecycle.outliving_the_terminal():
-        tuning = tune.tune(load_profile(profile), minutes * 60, reporting(yes=yes))
+        tuning = tune.tune(load_profile(profile), minutes * 60, reporting(yes=yes), wishes)
     if as_json:
         output.print_json(tuning.to_json())
     else:

@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from ktctl.engine.serving import scheduler
 from ktctl.engine.serving.api import app, exchange
 from ktctl.engine.serving.api.schema import ChatRequest, CompletionRequest
-from tests.support.fake_engine import greedy, wait_until
+from tests.support.deployments import wait_for
+from tests.support.fake_engine import greedy
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {
@@ -54,7 +55,7 @@ def test_health_and_requests_get_503_until_the_model_is_loaded(serve):
     may_load.set()
     assert (health.status_code, health.json()) == (503, {"status": "loading"})
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "loading")
-    wait_until(lambda: served.http.get("/health").status_code == 200)
+    wait_for(lambda: served.http.get("/health").status_code == 200)
 
 
 def test_the_key_guards_everything_but_health(serve):
@@ -162,7 +163,7 @@ def test_a_hundred_clients_at_once_each_get_their_own_answer(served):
     release = hold(served)
     with ThreadPoolExecutor(100) as pool:
         answers = pool.map(ask, range(100))
-        wait_until(lambda: len(served.scheduler.waiting) + len(served.scheduler.running) == 100)
+        wait_for(lambda: len(served.scheduler.waiting) + len(served.scheduler.running) == 100)
         release.set()
     assert list(answers) == [bytes(greedy(f"Client {n}".encode(), 8)).decode() for n in range(100)]
     assert [1, 1] in served.runner.batches
@@ -190,7 +191,7 @@ def test_health_reports_a_forward_pass_that_never_ends(served, monkeypatch):
     monkeypatch.setattr(scheduler, "_STALL_SECONDS", -9)
     release = hold(served)
     with connect(served, json.dumps(VALID[COMPLETIONS])):
-        wait_until(lambda: served.http.get("/health").json() == {"status": "stalled"})
+        wait_for(lambda: served.http.get("/health").json() == {"status": "stalled"})
         release.set()
 
 
@@ -200,8 +201,8 @@ def test_a_closed_connection_cancels_its_request_running_or_waiting(serve, strea
     release = hold(served)
     body = json.dumps({"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True, "stream": stream})
     with connect(served, body), connect(served, body):
-        wait_until(lambda: len(served.scheduler.waiting) == len(served.scheduler.running) == 1)
-    wait_until(lambda: metric(served, "ktctl_requests_total", status="499") == 2)
+        wait_for(lambda: len(served.scheduler.waiting) == len(served.scheduler.running) == 1)
+    wait_for(lambda: metric(served, "ktctl_requests_total", status="499") == 2)
     release.set()
     assert post(served, prompt="Other").json()["choices"][0]["text"] == bytes(greedy(b"Other", 2)).decode()
     assert served.runner.batches == [[2], [5], [1]]

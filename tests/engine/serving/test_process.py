@@ -18,7 +18,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from ktctl.engine.config import API_KEY_VARIABLE, EngineConfig
-from tests.support.fake_engine import greedy, wait_until, write_model
+from tests.support.deployments import wait_for
+from tests.support.fake_engine import greedy, write_model
 from tests.support.native import convert
 from tests.support.plans import GRANITE
 
@@ -40,8 +41,8 @@ class Engine:
                 start_new_session=True,
             )
 
-    def wait_for(self, text):
-        wait_until(lambda: text in self.log.read_text() or self.process.poll() is not None)
+    def wait_for_line(self, text):
+        wait_for(lambda: text in self.log.read_text() or self.process.poll() is not None)
         self.port = re.search(r"port (\d+)", self.log.read_text())[1]
 
     def request(self, path, body=None):
@@ -61,7 +62,7 @@ class Engine:
 @pytest.fixture
 def engine(tmp_path):
     engine = Engine(write_model(tmp_path))
-    engine.wait_for("Ready")
+    engine.wait_for_line("Ready")
     yield engine
     engine.kill()
 
@@ -69,7 +70,7 @@ def engine(tmp_path):
 def start_held_request(engine, pool):
     engine.pause.touch()
     reply = pool.submit(engine.complete)
-    wait_until(lambda: "ktctl_requests_running 1" in engine.request("/metrics").text)
+    wait_for(lambda: "ktctl_requests_running 1" in engine.request("/metrics").text)
     return reply
 
 
@@ -79,7 +80,7 @@ def test_sigterm_drains_and_leaves_no_process_and_no_key_behind(engine):
     with ThreadPoolExecutor() as pool:
         reply = start_held_request(engine, pool)
         os.killpg(engine.process.pid, signal.SIGTERM)
-        engine.wait_for("Stopping")
+        engine.wait_for_line("Stopping")
         engine.pause.unlink()
     assert reply.result().json()["choices"][0]["text"] == bytes(greedy(b"Hi", 16)).decode()
     assert (engine.process.wait(), child.is_running()) == (0, False)
@@ -90,7 +91,7 @@ def test_a_second_signal_answers_503_and_stops_even_inside_a_hung_forward_pass(e
     with ThreadPoolExecutor() as pool:
         reply = start_held_request(engine, pool)
         engine.process.send_signal(signal.SIGINT)
-        engine.wait_for("Stopping")
+        engine.wait_for_line("Stopping")
         engine.process.send_signal(signal.SIGINT)
     assert (reply.result().status_code, engine.process.wait()) == (503, 0)
 
@@ -137,7 +138,7 @@ def test_granite_answers_calls_a_tool_and_uses_its_result(tmp_path, request):
     model = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"]))
     engine = Engine(tmp_path, "ktctl.engine", model=model, weights=convert(model, "int8").folder)
     request.addfinalizer(engine.kill)
-    engine.wait_for("Ready")
+    engine.wait_for_line("Ready")
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{engine.port}/v1", api_key=KEY)
 
     def ask(messages, **options):
