@@ -70,6 +70,18 @@ def test_a_log_without_a_failure_says_so():
     assert (finding.severity, finding.evidence[0]) == (Severity.WARNING, "the frobnicator failed")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "main: model loaded",
+        "I srv  server_on_li: listening on http://127.0.0.1:1",
+        "2026-01-01 10:00:00 Ready",
+    ],
+)
+def test_each_servers_readiness_is_known(line):
+    assert ids(diagnose(f"{line}\r\nidle\n")) == ["server-started"]
+
+
 def test_what_the_server_survived_is_a_warning():
     assert ids(diagnose(f"NUMA node 1 not found\n{READY}"), "warning") == ["more-pools-than-nodes"]
     assert not has_errors(diagnose(f"{OOM}{READY}"))
@@ -81,6 +93,7 @@ def test_a_harmless_line_does_not_hide_the_same_error_elsewhere():
         "Ignore import error when loading x: No module named 'a'\nModuleNotFoundError: No module named 'b'\n"
     )
     assert "module b is" in diagnose(log)[0].message
+    assert "module b is" in diagnose(log.replace("\n", " [10:00:01] "))[0].message
 
 
 @pytest.mark.parametrize("fix", ["  fix: Do this.", "  = fix: Do this."])

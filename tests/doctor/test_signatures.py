@@ -30,6 +30,14 @@ def test_a_message_is_explained_by_its_rule(rule, log):
     assert "{" not in findings[0].message + findings[0].fix
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_message_is_explained_the_same_amid_other_lines(line_end):
+    def first(log):
+        return ids(diagnose(f"before\n{log}\nafter\n".replace("\n", line_end)))[0]
+
+    assert [(rule, log) for rule, log in EXAMPLES if first(log) != rule] == []
+
+
 def test_every_signature_has_an_example():
     def shows(signature):
         logs = [log.encode() for rule, log in EXAMPLES if rule == signature.rule.id]

@@ -16,7 +16,7 @@ KEY_VARIABLE = "KTCTL_API_KEY"
 Values = Mapping[str, str]  # by a flag's main spelling; a switch has ""
 Settings = dict[str, Any]  # by the profile's dotted keys
 
-_NO_EXPERT_ON_GPU = re.compile(r"[^\d=,]*exps[^\d=,]*=CPU")
+_NO_EXPERT_ON_GPU = re.compile(r"[^\d=,]{0,64}exps[^\d=,]{0,64}=CPU")
 
 
 @dataclass(frozen=True)

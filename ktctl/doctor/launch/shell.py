@@ -49,7 +49,8 @@ _VARIABLE = re.compile(
     re.ASCII,
 )
 _WHOLE_LIST = re.compile(r'"?\$\{(\w+)\[@\]\}"?|"\$\{?(@)\}?"')
-_NEXT_IS_FLAG = re.compile(r"\s*+--?[a-z]")
+_NEXT_IS_FLAG = re.compile(r"\s{0,256}+--?[a-z]")
+_NEXT_IS_FLAG_OR_COMMENT = re.compile(r"\s{0,256}+(?:#|--?[a-z])")
 _PASTED_CHARACTERS = str.maketrans(
     {"\ufeff": "", "\xa0": " ", "\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\r": "\n"}
 )
@@ -123,7 +124,7 @@ def _goes_on(statement: _Statement, line_end: str, continued: bool, script: str,
     if not statement.raw_words:
         return False
     if line_end.startswith("#") and continued:
-        return bool(re.compile(r"\s*+(?:#|--?[a-z])").match(script, position))
+        return bool(_NEXT_IS_FLAG_OR_COMMENT.match(script, position))
     return line_end.startswith("\\") or bool(_NEXT_IS_FLAG.match(script, position))
 
 

@@ -12,8 +12,8 @@ EXCEPTION = (
 COMPLAINT = r"\b(error|fatal|critical|failed|failure|cannot|could not|unable to|aborted)\b|错误|失败"
 
 READY = (
-    r"server is fired up and ready|starting the main loop|main: (server is listening|model loaded)"
-    r"|llama_server: (listening on|model loaded)|(?-i: Ready)\s*$"
+    r"server is fired up and ready|starting the main loop|main: server is listening"
+    r"|\w: (listening on http|model loaded\s*$)|(?-i: Ready)\s*$"
 )
 DEATH = (
     CHILD_FAILED + r"|Traceback \(most recent|terminate called|terminating (due to|with) uncaught"

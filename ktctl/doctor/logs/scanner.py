@@ -76,9 +76,10 @@ class Scanner:
         effort: Counter[int] = Counter()
         offset, line_number, tail = 0, 1, b""
         for text, following in pairwise(chain(blocks, [b""])):
-            present = self._sieve.candidates(text)
+            lines = text.replace(b"\r", b"\n")
+            present = self._sieve.candidates(lines)
             unsettled = (index for index in present if effort[index] < _MAX_EFFORT)
-            if fresh := [index for index in unsettled if self._sieve.holds_in_a_line(index, text)]:
+            if fresh := [index for index in unsettled if self._sieve.holds_in_a_line(index, lines)]:
                 effort.update(fresh)
                 effort.update(self._examine(_Block(text, following, offset, line_number), sightings))
             else:

@@ -27,7 +27,7 @@ class Sieve:
             for stretches in _alternatives(pattern):
                 for stretch in stretches:
                     if stretch not in ids:
-                        ids[stretch] = self._stretches.Add(stretch.encode())
+                        ids[stretch] = self._stretches.Add(_by_line(stretch))
                 self._uses[ids[stretches[0]]].append((index, {ids[stretch] for stretch in stretches}))
         self._stretches.Compile()
 
@@ -43,7 +43,11 @@ class Sieve:
 
 @cache
 def compiled(pattern: str) -> Any:
-    return re2.compile(pattern.encode(), _options())
+    return re2.compile(_by_line(pattern), _options())
+
+
+def _by_line(pattern: str) -> bytes:
+    return f"(?m){pattern}".encode()  # `$` is each line's end
 
 
 def _alternatives(pattern: str) -> list[list[str]]:

@@ -116,7 +116,7 @@ SIGNATURES = [
     symptom(
         KILLED,
         death_by("KILL", 9)[0],
-        r"(?-i:\bKilled)( {2,}|\s*$|\r| python| \.?/| llama| \[)",
+        r"(?-i:\bKilled)( {2,}|\s*$| python| \.?/| llama| \[)",
         r"已杀死|已殺死|強制終了|죽었음|Getötet|Processus arrêté|Убито",
         r"Terminado \(killed\)|(?-i:\b(Morto|Ucciso)\b)",
         unless=CHILD_FAILED,

@@ -59,7 +59,7 @@ SIGNATURES = [
         BAD_PROXY,
         r"ProxyError|(Unable to|Cannot) connect to proxy|Unknown scheme for proxy URL",
         r"407 Proxy Authentication",
-        r"Using SOCKS proxy, but...$|Missing dependencies for SOCKS support|Tunnel connection failed",
+        r"Using SOCKS proxy, but|Missing dependencies for SOCKS support|Tunnel connection failed",
     ),
     cause(
         model.HUB_RATE_LIMIT,
