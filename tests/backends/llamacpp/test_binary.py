@@ -1,7 +1,13 @@
+import json
+from pathlib import Path
+
 import pytest
 
 from ktctl.backends.llamacpp.binary import find_binary, inspect_binary
 from ktctl.profile import Profile
+from tests.support.cli import ktctl
+from tests.support.ggufs import write_gguf
+from tests.support.hub import mock_hub
 
 SCRIPT = """#!/bin/sh
 case "$1" in
@@ -65,3 +71,22 @@ def test_path_is_searched_unless_the_profile_wants_a_build(tmp_path, monkeypatch
     assert [finding.id for finding in find(version="7001").findings] == ["llama-build-unavailable"]
     assert not find(version="source").installed
     assert "llama-build-tools" in [finding.id for finding in find(version="source").findings]
+
+
+def test_pull_fetches_only_the_chosen_type_of_a_gguf_repository(tmp_path, monkeypatch):
+    write_gguf(tmp_path / "repo/Q4_K_M/model-Q4_K_M.gguf", split_tensors=7)
+    write_gguf(tmp_path / "repo/model-Q8_0.gguf", expert_type="Q8_0")
+    settings = {"model": "owner/model-GGUF", "placement": {"method": "q4_k_m"}}
+    profile = tmp_path / "gguf.yaml"
+    profile.write_text(json.dumps(settings | {"runtime": {"path": str(write_server(tmp_path))}}))
+    with mock_hub(monkeypatch, tmp_path) as hub:
+        hub.add("owner/model-GGUF", tmp_path / "repo")
+        pulled = ktctl("pull", profile)
+        assert pulled.status == 0, pulled.stderr
+        plan = ktctl("plan", profile, "--json").json
+    first = Path(plan["command"][plan["command"].index("--model") + 1])
+    assert plan["backend"] == "llama.cpp"
+    assert sorted(path.name for path in first.parents[1].rglob("*.gguf")) == [
+        first.name,
+        "model-Q4_K_M-00002-of-00002.gguf",
+    ]
