@@ -107,7 +107,7 @@ class Attempt:
     @property
     def cause(self) -> Finding:
         """Why it does not work."""
-        return next(finding for finding in self.findings if finding.severity is Severity.ERROR)
+        return checks.in_order(self.findings, self.problem.allowed)[0]
 
     @cached_property
     def timing(self) -> Timing:

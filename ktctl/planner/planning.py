@@ -54,7 +54,8 @@ def _other_method(solver: Solver, chosen: Attempt) -> Attempt | None:
 def _refuse(solver: Solver) -> Plan:
     options = [solver.nearest(problem, solver.contexts[0]) for problem in solver.problems]
     nearest = min(options, key=lambda option: option.nearest.distance)
-    others = [_also_refused(option.nearest) for option in options if option is not nearest]
+    cause = nearest.nearest.cause
+    others = [_also_refused(option.nearest) for option in options if option.nearest.cause != cause]
     findings = [*solver.findings, *nearest.best.findings, *_machine_concerns(nearest.best), *others]
     if solver.lock and first_working(replace(solver, inventory=replace(solver.inventory, lock=None))):
         findings.append(rules.LOCK_OUTGROWN.finding("Without the lock file there is a plan."))

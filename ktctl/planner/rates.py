@@ -68,18 +68,22 @@ def memory_gb_s(machine: Machine) -> float:
 
 def cpu_rates(machine: Machine, pools: Sequence[Pool]) -> CpuRates:
     workers = {cpu for pool in pools for cpu in pool.cpus}
-    cores, cores_of_nodes, sockets = 0.0, 0, set()
+    cores, busy_cores, cores_of_nodes, sockets = 0.0, 0, 0, set()
     for node in machine.nodes:
         busy = [(core, count) for core in node.cores if (count := len(workers.intersection(core.cpus)))]
         for core, count in busy:
             cores += (_EFFICIENCY_CORE if core.kind == "efficiency" else 1) + _SMT_SIBLING * (count - 1)
             sockets.add(core.socket)
+        busy_cores += len(busy)
         cores_of_nodes += len(node.cores) if busy else 0
-    cores = min(cores, machine.cpu.quota or cores)
+    # Workers that take turns on a CPU wait for each other at every barrier. A machine file may omit SMT.
+    slots = max(len(workers), 2 * busy_cores)
+    pace = min(1, slots / sum(len(pool.cpus) for pool in pools))
+    cores = min(cores, machine.cpu.quota or cores) * pace
     vector_share = _by_isa(_VECTOR_SHARE, machine.cpu.isa, _SCALAR_SHARE)
     is_fast = _FAST_CORE_NAMES.search(machine.cpu.model)
     return CpuRates(
-        memory_bytes_s=memory_gb_s(machine) * GIGA * cores_of_nodes / machine.physical_cores,
+        memory_bytes_s=memory_gb_s(machine) * GIGA * pace * cores_of_nodes / machine.physical_cores,
         # One token's time is about half waiting for memory, which narrower vectors do not lengthen.
         reading_cores=cores * 2 / (1 + 1 / vector_share) * (_FAST_CORE_READS if is_fast else 1),
         multiplying_cores=cores * vector_share * (_FAST_CORE_ARITHMETIC if is_fast else 1),

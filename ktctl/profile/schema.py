@@ -39,6 +39,9 @@ DEFAULT_CONTEXT = 32768
 
 BackendName = Literal["bundled", "ktransformers", "llama.cpp"]
 Goal = Literal["balanced", "speed", "quality"]
+Threads = Annotated[int, Field(ge=1, le=8192), COUNTED]
+Pools = Annotated[int, Field(ge=1, le=256), COUNTED]
+Gpus = Annotated[int, Field(ge=1, le=64), COUNTED]
 
 _BACKEND_SPELLINGS = {"llamacpp": "llama.cpp", "llama-cpp": "llama.cpp", "llama_cpp": "llama.cpp"}
 
@@ -52,9 +55,9 @@ class Placement(Section):
 
     method: Annotated[Word | None, AUTO] = None
     """How experts are stored: int4, int8, fp8 or bf16, or a backend's own name (AMXINT4, Q4_K_M)."""
-    threads: Annotated[PositiveCount | None, AUTO] = None
+    threads: Annotated[Threads | None, AUTO] = None
     """CPU worker threads, over all pools."""
-    threadpools: Annotated[PositiveCount | None, AUTO] = None
+    threadpools: Annotated[Pools | None, AUTO] = None
     """Groups of threads, each with its own share of the weights; usually one for each NUMA node."""
     gpu_experts: Annotated[Count | None, AUTO] = None
     """Experts of each MoE layer that live on the GPU."""
@@ -62,7 +65,7 @@ class Placement(Section):
     """Whole layers of experts that llama.cpp puts on the GPUs."""
     chunk_size: Annotated[PositiveCount | None, AUTO] = None
     """Prompt tokens processed at a time."""
-    tensor_parallel: Annotated[PositiveCount | None, AUTO] = None
+    tensor_parallel: Annotated[Gpus | None, AUTO] = None
     """GPUs that share each dense layer."""
     gpu_prefill_threshold: Annotated[Count | None, OFF, AUTO] = None
     """From this many prompt tokens up, experts stream to the GPU. 0 is off."""

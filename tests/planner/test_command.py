@@ -14,11 +14,9 @@ from ktctl.units import GIB
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import ktctl
 from tests.support.machines import RTX_4090, machine_data, make_machine
-from tests.support.plans import DEEPSEEK_R1, shipped_machine
+from tests.support.plans import shipped_machine
 
 SHIPPED = paths.shipped("profiles")
-# A GGUF repository has the dimensions of the checkpoint that it was made from.
-MADE_FROM = {"unsloth/DeepSeek-R1-GGUF": DEEPSEEK_R1}
 
 
 @pytest.fixture
@@ -73,6 +71,13 @@ def test_secrets_are_left_out(plan, flags):
     assert "hunter2" not in shown
 
 
+@pytest.mark.parametrize("key", ["threads", "threadpools", "tensor_parallel"])
+def test_a_count_beyond_any_machine_is_a_malformed_profile(plan, key):
+    result = plan(placement={key: 10**9})
+    assert result.status == 2
+    assert key in result.stderr
+
+
 def test_planning_changes_nothing(plan, tmp_path, ktctl_home):
     plan()
     assert not list(tmp_path.glob("*.lock"))
@@ -82,7 +87,7 @@ def test_planning_changes_nothing(plan, tmp_path, ktctl_home):
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_profile_plans_or_is_short_of_memory_on_every_shipped_machine(path):
     profile = load_profile(path)
-    model = catalogue.find(MADE_FROM.get(profile.model, profile.model)).facts
+    model = catalogue.find(profile.model).facts
     assert make_plan(profile, shipped_machine("xeon-6416h-4090"), model).ok
     for machine in sorted(SHIPPED.glob("machines/*.yaml")):
         planned = make_plan(profile, load_machine(machine), model)

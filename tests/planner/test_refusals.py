@@ -89,6 +89,10 @@ def test_a_refusal_on_auto_says_why_each_backend_fails():
     assert not plan.remedies
 
 
+def test_a_cause_that_all_backends_share_is_given_once():
+    assert ids(plan_of(QWEN_30B, SERVER, placement={"gpu_experts": 129})).count("pin-out-of-range") == 1
+
+
 def test_a_pool_must_fit_its_node():
     machine = make_machine(sockets=2, ram_gib=96, isa=AMX, gpus=[RTX_4090])
     pins = {"method": "BF16", "threadpools": 1}

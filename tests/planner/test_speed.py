@@ -27,8 +27,8 @@ def test_decode_is_bound_by_bandwidth_and_by_threads(backend):
     assert speed(backend, threads=4).decode_tok_s > 1.5 * speed(backend, threads=2).decode_tok_s
 
 
-def test_threads_beyond_the_cpus_add_nothing():
-    assert speed(threads=128).decode_tok_s == pytest.approx(speed(threads=64).decode_tok_s)
+def test_threads_beyond_the_cpus_slow_it_down():
+    assert speed(threads=128).decode_tok_s < 0.8 * speed(threads=64).decode_tok_s
 
 
 def test_fewer_bytes_on_the_cpu_decode_faster():
