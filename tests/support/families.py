@@ -80,7 +80,10 @@ _SETTINGS = {
 _QWEN_ONLY = {"num_experts", "moe_intermediate_size", "intermediate_size", "norm_topk_prob", "head_dim"}
 
 
-def write_family(folder, family, **overrides):
+def write_family(folder, family, *, choose_all=False, **overrides):
+    """With `choose_all`, a token uses every expert, so that rounding cannot change its choice."""
+    if choose_all:
+        overrides |= _choosing_all(family)
     checkpoints.save_checkpoint(folder, *_contents(family, overrides))
     checkpoints.write_tokenizer(folder)
     return folder
@@ -88,12 +91,17 @@ def write_family(folder, family, **overrides):
 
 def write_quantized_pair(parent, family, quantization):
     """A quantized checkpoint, and one that holds the values it stands for."""
-    config, tensors = _contents(family, {})
+    config, tensors = _contents(family, _choosing_all(family))
     settings, stored, exact = checkpoints.quantize(tensors, quantization)
     return (
         checkpoints.save_checkpoint(parent / "stored", {**config, "quantization_config": settings}, stored),
         checkpoints.save_checkpoint(parent / "exact", config, exact),
     )
+
+
+def _choosing_all(family):
+    grouped = "n_group" in _SETTINGS.get(family, {})
+    return {"num_experts_per_tok": 4} | ({"n_routed_experts": 4, "topk_group": 2} if grouped else {})
 
 
 def _contents(family, overrides):

@@ -69,7 +69,5 @@ def relative_error(values, expected):
     return float((values - expected).norm() / expected.norm())
 
 
-def typical_error(logits, expected):
-    """Of the better three quarters of the rows: rounding now and then sends a token to another expert."""
-    errors = np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    return np.quantile(errors, 0.75)
+def worst_error(logits, expected):
+    return max(map(relative_error, logits, expected))

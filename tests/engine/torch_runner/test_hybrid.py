@@ -23,12 +23,12 @@ from tests.support.torch_runner import (
     reference_logits,
     reference_model,
     run_in_steps,
-    typical_error,
+    worst_error,
 )
 
-TOLERANCE = 0.01 if torch.float32 == DTYPE else 0.05
-TOKENS = random_tokens(22)
-STEPS = [17, 3, 1, 1]
+TOLERANCE = 0.01 if torch.float32 == DTYPE else 0.06
+TOKENS = random_tokens(21)
+STEPS = [17, 2, 1, 1]
 # One of each kind of layer. The interpreter is slow, so the rest run only on a GPU.
 INTERPRETED_FAMILIES = {"deepseek_v32", "gpt_oss", "qwen3_next"}
 INDEXED_FAMILIES = {"deepseek_v32", "glm_moe_dsa"}
@@ -42,7 +42,7 @@ def few_programs(monkeypatch):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    folder = write_family(tmp_path_factory.mktemp("qwen") / "model", "qwen3_moe")
+    folder = write_family(tmp_path_factory.mktemp("qwen") / "model", "qwen3_moe", choose_all=True)
     return folder, reference_logits(reference_model(folder), TOKENS)
 
 
@@ -50,7 +50,7 @@ def qwen(tmp_path_factory):
 def test_any_split_of_the_experts_matches(qwen, gpu_experts, threshold):
     folder, expected = qwen
     with gpu_runner(folder, gpu_experts=gpu_experts, gpu_prefill_threshold=threshold) as runner:
-        assert typical_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
+        assert worst_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -63,12 +63,11 @@ def test_any_split_of_the_experts_matches(qwen, gpu_experts, threshold):
 def test_families_match(tmp_path, family):
     # With more than `index_topk` tokens to choose from, bfloat16 would now and then choose others.
     settings = {"index_topk": 64} if torch.bfloat16 == DTYPE and family in INDEXED_FAMILIES else {}
-    folder = write_family(tmp_path / "model", family, **settings)
+    folder = write_family(tmp_path / "model", family, choose_all=True, **settings)
     with gpu_runner(folder, gpu_experts=1, gpu_prefill_threshold=8) as runner:
         logits = run_in_steps(runner, TOKENS, STEPS)
     expected = reference_logits(reference_model(folder), TOKENS)
-    assert typical_error(logits, expected) < TOLERANCE
-    assert min(typical_error(logits[[row]], expected[[row]]) for row in (-2, -1)) < TOLERANCE
+    assert worst_error(logits, expected) < TOLERANCE
 
 
 def test_only_batches_from_the_threshold_up_are_streamed_in_pieces_from_every_pool(qwen, monkeypatch):
@@ -80,24 +79,20 @@ def test_only_batches_from_the_threshold_up_are_streamed_in_pieces_from_every_po
         cache = runner.create_cache()
         short = run_in_steps(runner, TOKENS[:10], [10], cache)
         assert not copies
-        long = run_in_steps(runner, TOKENS[10:21], [11], cache)
+        long = run_in_steps(runner, TOKENS[10:], [11], cache)
     assert copies == [(0, 0), (1, 1), (2, 0), (3, 1)]
-    assert typical_error(np.concatenate([short, long]), expected[:21]) < TOLERANCE
+    assert worst_error(np.concatenate([short, long]), expected) < TOLERANCE
 
 
 def test_the_busiest_experts_of_earlier_runs_go_to_the_gpu(qwen, tmp_path):
     folder, expected = qwen
-    path = tmp_path / "counts.json"
-    with cpu_runner(folder, "bf16", routing_counts=path) as runner:
-        run_in_steps(runner, TOKENS, STEPS)
-    counts = np.array(json.loads(path.read_text())["counts"])
-    assert counts.sum(axis=1).tolist() == [2 * len(TOKENS)] * 2
-    with gpu_runner(folder, gpu_experts=2, routing_counts=path) as runner:
-        on_gpu = np.array([p.cpu_indices.tolist() for p in runner.model._device.layers.placements]) < 0
-        assert typical_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
-    assert not on_gpu[:, :2].all()
-    np.testing.assert_array_equal(np.sort(counts[on_gpu].reshape(2, 2)), np.sort(counts)[:, 2:])
-    assert np.sum(json.loads(path.read_text())["counts"]) == 2 * counts.sum()
+    path, earlier = tmp_path / "counts.json", np.array([[1, 9, 0, 5], [0, 2, 7, 8]])
+    path.write_text(json.dumps({"format_version": 1, "counts": earlier.tolist()}))
+    with gpu_runner(folder, gpu_experts=2, gpu_prefill_threshold=8, routing_counts=path) as runner:
+        on_cpu = [placement.cpu_indices.tolist() for placement in runner.model._device.layers.placements]
+        assert worst_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
+    assert on_cpu == [[0, -1, 1, -1], [1, 0, -1, -1]]
+    assert json.loads(path.read_text())["counts"] == (earlier + len(TOKENS)).tolist()
 
 
 @pytest.mark.parametrize(("family", "quantization"), [("deepseek_v3", "fp8"), ("qwen3_moe", "fp8-channel")])
@@ -108,17 +103,20 @@ def test_fp8_dense_weights_stay_8_bit(tmp_path, family, quantization):
         projection = runner.model._module.model.layers[0].self_attn.o_proj
         assert isinstance(projection, Fp8Linear)
         assert projection.stack.data.nbytes < 1.1 * projection.weight.numel()
-        assert typical_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
+        assert worst_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
     with cpu_runner(stored, "fp8") as runner:
-        assert typical_error(run_in_steps(runner, TOKENS, STEPS), expected) < 0.02
+        assert worst_error(run_in_steps(runner, TOKENS, STEPS), expected) < 0.02
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "deepseek_v32"])
 def test_graphs_decode_as_eager_passes_do(tmp_path, monkeypatch, family):
     monkeypatch.setattr("ktctl.engine.torch_runner.model._SHORTEST_SPAN", 16)
+    settings = {"index_topk": 64} if family in INDEXED_FAMILIES else {}
     texts = [random_tokens(30, seed) for seed in range(3)]
-    with gpu_runner(write_family(tmp_path / "model", family), gpu_experts=1, concurrency=4) as runner:
+    with gpu_runner(
+        write_family(tmp_path / "model", family, choose_all=True, **settings), gpu_experts=1, concurrency=4
+    ) as runner:
 
         def decode():
             caches = [runner.create_cache() for _ in texts]
@@ -135,7 +133,7 @@ def test_graphs_decode_as_eager_passes_do(tmp_path, monkeypatch, family):
         np.testing.assert_array_equal(decode(), replayed)
         assert {size for size, _ in runner.model._replays} == {1, 2, 4}
         runner.model._device.capture = None
-        assert typical_error(replayed, decode()) < 0.03
+        assert worst_error(replayed, decode()) < TOLERANCE
 
 
 @pytest.mark.gpu

@@ -27,7 +27,7 @@ from tests.support.torch_runner import (
     reference_logits,
     reference_model,
     run_in_steps,
-    typical_error,
+    worst_error,
 )
 
 TOKENS = random_tokens(24)
@@ -134,7 +134,7 @@ def test_quantized_checkpoints_load(tmp_path, family, quantization, method):
     stored, exact = write_quantized_pair(tmp_path, family, quantization)
     with cpu_runner(stored, method) as runner:
         logits = run_in_steps(runner, TOKENS, [23, 1])
-    assert typical_error(logits, reference_logits(reference_model(exact), TOKENS)) < 0.03
+    assert worst_error(logits, reference_logits(reference_model(exact), TOKENS)) < 0.04
 
 
 @pytest.mark.parametrize(
