@@ -1,8 +1,9 @@
+import re
 from pathlib import Path
 
 import pytest
 
-from ktctl.doctor.logs.sieve import compiled
+from ktctl.doctor.logs.sieve import _alternatives, compiled
 from ktctl.doctor.signatures import SIGNATURES
 from ktctl.findings import RULES, Kind, has_errors
 from tests.support.logs import diagnose, ids
@@ -44,6 +45,15 @@ def test_every_signature_has_an_example():
         return any(compiled(pattern).search(log) for pattern in signature.patterns for log in logs)
 
     assert [signature.patterns[0] for signature in SIGNATURES if not shows(signature)] == []
+
+
+def test_no_long_repeat_reaches_the_sieve():
+    # Inside a group it would, and its states would multiply with those of every other pattern.
+    patterns = [pattern for signature in SIGNATURES for pattern in signature.patterns]
+    stretches = [
+        each for pattern in patterns for alternative in _alternatives(pattern) for each in alternative
+    ]
+    assert [stretch for stretch in stretches if re.search(r"\{\d+,\d\d+\}", stretch)] == []
 
 
 def test_no_pattern_belongs_to_two_signatures_unless_one_has_a_condition():

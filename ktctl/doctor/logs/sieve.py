@@ -12,7 +12,7 @@ from typing import Any
 
 import re2
 
-_GAP = re.compile(r"(?<!\\)\.\{\d+,\d\d+\}\??")
+_GAP = re.compile(r"(?<!\\)(?:\.|\[\^\\?.\])\{\d+,\d\d+\}\??")
 _TOKEN = re.compile(rf"{_GAP.pattern}|\\.|\[(?:\\.|[^]\\])+\]|.")
 
 

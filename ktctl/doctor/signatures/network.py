@@ -52,7 +52,8 @@ SIGNATURES = [
     cause(
         LOOPBACK_PROXY,
         rf"GET http://{_LOOPBACK}:\d+/\S* HTTP/1\.1. (40[037]|50[234])",
-        rf"Max retries exceeded with url: http://{_LOOPBACK}...(ProxyError.{{0,300}}|$)",
+        rf"Max retries exceeded with url: http://{_LOOPBACK}...ProxyError...connect to proxy",
+        rf"Max retries exceeded with url: http://{_LOOPBACK}",
         r"AssertionError: res=<Response \[(40[37]|50[24])\]>|res=<Response \[503\]>...(squid|proxy|<html)",
     ),
     cause(
