@@ -3,7 +3,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 KERNEL_SOURCES := $(shell find kernels/src -type f)
 export PATH := $(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: quickstart test lint format docs fuzz test-kt-kernel bench
+.PHONY: quickstart test lint format docs fuzz bench
 .NOTPARALLEL:
 
 quickstart: .venv/installed
@@ -13,7 +13,7 @@ quickstart: .venv/installed
 	@printf '\nTo chat:  %s\nTo stop:  %s\n' "$(BIN)/ktctl chat quickstart" "$(BIN)/ktctl down quickstart"
 
 test: .venv/installed-dev build/tools/installed
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not kt_kernel"
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,9 +33,6 @@ docs: .venv/installed-dev
 
 fuzz: .venv/installed-dev
 	KTCTL_FUZZ_RUNS=20000 $(BIN)/pytest -q --timeout=0 -k fuzz
-
-test-kt-kernel: .venv/installed-dev
-	$(BIN)/pytest -q -m kt_kernel
 
 sanitize-address sanitize-undefined sanitize-thread: sanitize-%: .venv/installed-dev
 	scripts/sanitize.sh "$(CURDIR)/$(BIN)/python" $*

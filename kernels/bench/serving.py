@@ -121,9 +121,8 @@ def compare(method: str, turns: int) -> None:
             medians = {name: statistics.median(warm) for name, (_, *warm) in rates.items()}
             print(work, {name: round(rate, 1) for name, rate in medians.items()}, file=sys.stderr)
             ours, best = medians.pop("ktctl"), max(medians, key=medians.__getitem__)
-            print(
-                f"| {method} | {work} | {ours:.0f} | {medians[best]:.0f} ({best}) | {ours / medians[best]:.2f}x |"
-            )
+            theirs = medians[best]
+            print(f"| {method} | {work} | {ours:.0f} | {theirs:.0f} ({best}) | {ours / theirs:.2f}x |")
 
 
 def main() -> None:

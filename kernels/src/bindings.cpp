@@ -179,7 +179,7 @@ void bind_matrices(nb::module_& module) {
             require_shape(inputs, tokens, self.columns(), "inputs");
             Result<float> outputs = zeros<float>(tokens, self.rows());
             const Exclusive exclusive(self.workers());
-            self.multiply(index, inputs.data(), tokens, outputs.data());
+            self.multiply(index, inputs.data(), tokens, outputs.data(), self.rows());
             return outputs;
           },
           "inputs"_a, "index"_a = 0);
@@ -268,9 +268,9 @@ void bind_decoder(nb::module_& module) {
            "residual_scale"_a, "logit_scale"_a, "qkv_limit"_a, "top_k"_a, "normalize_top_k"_a);
   nb::class_<DecoderLayer>(module, "DecoderLayer")
       .def(nb::init<Weights, Weights, Weights, Weights, Shared<Matrices>, Shared<Matrices>, Shared<Matrices>,
-                    Shared<Experts>, Shared<Experts>>(),
-           "attention_norm"_a, "mlp_norm"_a, "query_norm"_a, "key_norm"_a, "qkv"_a, "output"_a,
-           "router"_a.none(), "routed"_a.none(), "shared"_a.none());
+                    Shared<Matrices>, Shared<Experts>, Shared<Experts>>(),
+           "attention_norm"_a, "mlp_norm"_a, "query_norm"_a, "key_norm"_a, "query_key"_a, "value"_a,
+           "output"_a, "router"_a.none(), "routed"_a.none(), "shared"_a.none());
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<Shared<Attention>, Shared<Matrices>, std::vector<DecoderLayer>, Weights, Shared<Matrices>,
                     DecoderOptions>(),

@@ -45,7 +45,8 @@ void Decoder::check(const DecoderLayer& layer) const {
   };
   require(fits(layer.query_norm, attention_->query_size()) && fits(layer.key_norm, attention_->kv_size()),
           "a query or key norm must span one head or all of them");
-  check(*layer.qkv, attention_->qkv_size(), hidden_, "qkv");
+  check(*layer.query_key, attention_->query_size() + attention_->kv_size(), hidden_, "query_key");
+  check(*layer.value, attention_->kv_size(), hidden_, "value");
   check(*layer.output, hidden_, attention_->query_size(), "the attention output");
   for (const auto& experts : {layer.routed, layer.shared}) {
     require(!experts ||
@@ -86,7 +87,7 @@ void Decoder::forward(std::span<const int> tokens, std::span<const Segment> segm
     run_mlp(layers_[index], count);
   }
   normalize(final_norm_, count);
-  head_->multiply(0, rows_.normed, count, logits);
+  head_->multiply(0, rows_.normed, count, logits, vocab_size());
 }
 
 void Decoder::embed(std::span<const int> tokens, std::span<const Segment> segments) {
@@ -125,11 +126,12 @@ void Decoder::normalize(const std::vector<float>& weights, int tokens) {
 void Decoder::attend(int index, std::span<const Segment> segments, int tokens) {
   const DecoderLayer& layer = layers_[index];
   normalize(layer.attention_norm, tokens);
-  layer.qkv->multiply(0, rows_.normed, tokens, rows_.qkv);
-  workers().for_each(tokens, row_grain(attention_->qkv_size()),
-                     [&](int token) { position_heads(layer, token); });
+  const int qkv_size = attention_->qkv_size();
+  layer.query_key->multiply(0, rows_.normed, tokens, rows_.qkv, qkv_size);
+  layer.value->multiply(0, rows_.normed, tokens, rows_.qkv + layer.query_key->rows(), qkv_size);
+  workers().for_each(tokens, row_grain(qkv_size), [&](int token) { position_heads(layer, token); });
   attention_->forward(index, segments, rows_.qkv, options_.attention_scale, rows_.attended);
-  layer.output->multiply(0, rows_.attended, tokens, rows_.normed);
+  layer.output->multiply(0, rows_.attended, tokens, rows_.normed, hidden_);
   workers().for_each(tokens, row_grain(hidden_), [&](int token) {
     workers().isa().add_scaled(rows_.state + token * hidden_, rows_.normed + token * hidden_,
                                options_.residual_scale, hidden_);
@@ -163,7 +165,7 @@ void Decoder::run_mlp(const DecoderLayer& layer, int tokens) {
   if (layer.routed) {
     const size_t outputs = layer.router->rows(), experts = layer.routed->count(), top_k = options_.top_k;
     float* logits = router_logits_.reserve<float>(tokens * outputs);
-    layer.router->multiply(0, rows_.normed, tokens, logits);
+    layer.router->multiply(0, rows_.normed, tokens, logits, outputs);
     std::vector<int32_t> ids(tokens * top_k);
     std::vector<float> weights(tokens * top_k);
     workers().for_each(tokens, 16, [&](int token) {

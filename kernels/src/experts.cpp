@@ -84,7 +84,7 @@ void Experts::run_wave(float* outputs, Rows inputs, int tokens, std::span<Batch>
 
   for (Batch& batch : batches) batch.first_input = batch.first_output;
   float* projected = buffers.projected.reserve<float>(rows * hidden);
-  down_->multiply(batches, down_->prepare(buffers.gated_rows, gated, stride, rows), projected);
+  down_->multiply(batches, down_->prepare(buffers.gated_rows, gated, stride, rows), projected, hidden);
 
   // Each task owns some tokens, so no two add to the same row.
   const int tasks = std::min({tokens, 4 * workers().thread_count(), ceil_div(rows, row_grain(hidden))});

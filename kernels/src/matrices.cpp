@@ -108,18 +108,18 @@ Rows Matrices::prepare(Scratch& scratch, const float* inputs, size_t stride, int
   return rows;
 }
 
-void Matrices::multiply(int index, const float* inputs, int tokens, float* outputs) const {
+void Matrices::multiply(int index, const float* inputs, int tokens, float* outputs, size_t stride) const {
   require(index >= 0 && index < count_, "there is no matrix ", index, " in a stack of ", count_);
   std::vector<Batch> batches;
   append_batches(batches, index, 0, tokens);
-  multiply(batches, prepare(workers_->buffers().rows, inputs, columns_, tokens), outputs);
+  multiply(batches, prepare(workers_->buffers().rows, inputs, columns_, tokens), outputs, stride);
 }
 
-void Matrices::multiply(std::span<const Batch> batches, Rows inputs, float* outputs) const {
+void Matrices::multiply(std::span<const Batch> batches, Rows inputs, float* outputs, size_t stride) const {
   for_each_product(batches, inputs, [&](const Batch& batch, int tile, const float* sums) {
     const int present = std::min(kTileRows, rows_ - tile * kTileRows);
-    float* target = outputs + static_cast<size_t>(batch.first_output) * rows_ + tile * kTileRows;
-    for (int token = 0; token < batch.tokens; ++token, sums += kTileRows, target += rows_) {
+    float* target = outputs + batch.first_output * stride + tile * kTileRows;
+    for (int token = 0; token < batch.tokens; ++token, sums += kTileRows, target += stride) {
       if (present == kTileRows) {  // A constant size becomes a few vector moves.
         std::memcpy(target, sums, sizeof(float) * kTileRows);
       } else {

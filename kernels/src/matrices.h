@@ -54,9 +54,9 @@ class Matrices {
   Rows reserve_rows(Scratch& scratch, int tokens) const;
   Rows prepare(Scratch& scratch, const float* inputs, size_t stride, int tokens) const;
 
-  // outputs is [tokens][rows].
-  void multiply(int index, const float* inputs, int tokens, float* outputs) const;
-  void multiply(std::span<const Batch> batches, Rows inputs, float* outputs) const;
+  // Each token's outputs start `stride` floats after the last token's.
+  void multiply(int index, const float* inputs, int tokens, float* outputs, size_t stride) const;
+  void multiply(std::span<const Batch> batches, Rows inputs, float* outputs, size_t stride) const;
 
   // Calls sink(batch, tile, sums) once for each batch and tile, with sums as [tokens][kTileRows].
   template <class Sink>

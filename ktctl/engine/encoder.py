@@ -67,7 +67,9 @@ class BundledEncoder:
             name, index, start = piece
             stack = stacks[name]
             try:
-                packed = pack_rows(stack.method, contents.stacks[name][index], start, start + _piece_rows(stack))
+                packed = pack_rows(
+                    stack.method, contents.stacks[name][index], start, start + _piece_rows(stack)
+                )
             except FloatingPointError as error:
                 where = f"matrix {index} of {name} for {part.name}"
                 raise KtctlError(NOT_FINITE.finding(f"In {self._folder}, {error} ({where}).")) from error

@@ -35,7 +35,7 @@ _GEOMETRY = {
     "f32": (32, 128, 0),
 }
 # The interpreter, its libraries, the chat-template sandbox and the server's buffers; then the tokenizer.
-_RUNTIME_BYTES = 90 * MIB
+_RUNTIME_BYTES = 120 * MIB
 _TOKENIZER_BYTES_PER_ENTRY = 700
 
 NATIVE_UNSUPPORTED = Rule(
@@ -105,7 +105,12 @@ def dense_stacks(model: ModelFacts, method: str, layer: int) -> dict[str, Stack]
     queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
     if method == "fp8" and not model.dense_precision.is_fp8:
         method = "bf16"
-    stacks = {"qkv": Stack(method, queries + 2 * keys, hidden), "output": Stack(method, hidden, queries)}
+    stacks = {
+        "query_key": Stack(method, queries + keys, hidden),
+        # On granite, these few weights in int4 would make up 30% of the whole model's divergence.
+        "value": Stack("int8" if method == "int4" else method, keys, hidden),
+        "output": Stack(method, hidden, queries),
+    }
     if is_moe:
         # A rounding error here changes which experts run. The shared expert's gate is one more row.
         rows = model.num_experts + bool(model.shared_width)

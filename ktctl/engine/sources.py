@@ -24,7 +24,7 @@ _NORMS = {
     "key_norm": "self_attn.k_norm",
 }
 _REQUIRED_NORMS = ("attention_norm", "mlp_norm")
-_ATTENTION = {"qkv": ("q_proj", "k_proj", "v_proj"), "output": ("o_proj",)}
+_ATTENTION = {"query_key": ("q_proj", "k_proj"), "value": ("v_proj",), "output": ("o_proj",)}
 
 
 @dataclass

@@ -104,5 +104,5 @@ def test_a_nan_in_the_checkpoint_is_named(tmp_path):
 def test_tensors_that_disagree_with_the_config_are_refused(tmp_path):
     config = write_checkpoint(tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_key_value_heads": 4}))
-    with pytest.raises(KtctlError, match="qkv of dense-000"):
+    with pytest.raises(KtctlError, match="query_key of dense-000"):
         convert(tmp_path, "int4")

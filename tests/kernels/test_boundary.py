@@ -27,7 +27,13 @@ def attention():
 
 def decoder(top_k=1, frequencies=(1, 0.1), **changes):
     parts = {"attention_norm": [1] * 8, "mlp_norm": [1] * 8, "query_norm": [], "key_norm": [], "shared": None}
-    parts |= {"qkv": matrices(16), "output": matrices(8), "router": matrices(2), "routed": experts()}
+    parts |= {
+        "query_key": matrices(12),
+        "value": matrices(4),
+        "output": matrices(8),
+        "router": matrices(2),
+        "routed": experts(),
+    }
     options = k.DecoderOptions(frequencies, 1, 1e-6, 1, 1, 1, 1, np.inf, top_k, True)
     return k.Decoder(
         attention(), matrices(5), [k.DecoderLayer(**parts | changes)], [1] * 8, matrices(5), options
@@ -79,7 +85,8 @@ def test_the_unchanged_inputs_are_accepted():
         (lambda: attention().copy_page(0, 2), "cannot be copied"),
         (lambda: decoder(top_k=3), "3 of 2 experts"),
         (lambda: decoder(frequencies=[1]), "RoPE frequencies"),
-        (lambda: decoder(qkv=matrices(17)), "qkv must be 16 x 8"),
+        (lambda: decoder(query_key=matrices(16)), "query_key must be 12 x 8"),
+        (lambda: decoder(value=matrices(5)), "value must be 4 x 8"),
         (lambda: decoder(router=matrices(3)), "router must be 2 x 8"),
         (lambda: decoder(router=None), "go together"),
         (lambda: decoder(mlp_norm=[1]), "norms need 8"),
@@ -97,7 +104,7 @@ def test_bad_sizes_are_named(call, message):
 
 def test_missing_objects_and_impossible_sizes_raise():
     with pytest.raises(TypeError):
-        decoder(qkv=None)
+        decoder(value=None)
     with pytest.raises(TypeError):
         matrices(workers=None)
     with pytest.raises(MemoryError):
