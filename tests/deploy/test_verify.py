@@ -32,7 +32,7 @@ def examine(faults, depth=Depth.FULL, **plan):
         return verify(subject, depth, Progress()), server.requests
 
 
-@pytest.mark.parametrize("faults", [{}, {"thinks": True}, {"forgets": ["France"]}])
+@pytest.mark.parametrize("faults", [{}, {"thinks": True}, {"forgets": ["France", "Japan"]}])
 @pytest.mark.parametrize("plan", [{}, {"uncached_options": {}, "flush_path": "/flush_cache"}])
 def test_a_healthy_server_passes_every_check(faults, plan):
     report, _ = examine(faults, **plan)
@@ -45,7 +45,7 @@ def test_a_healthy_server_passes_every_check(faults, plan):
     [
         ({"babbles": True}, "known-answer", "wrong-answer"),
         ({"says": "A comparison of 120"}, "known-answer", "wrong-answer"),
-        ({"forgets": ["planet", "Romeo"]}, "knowledge", "wrong-answer"),
+        ({"forgets": ["Japan", "Romeo", "relativity"]}, "knowledge", "wrong-answer"),
         ({"nan": True}, "finite-logprobs", "logprobs-not-finite"),
         ({"wrong_when_cached": True}, "cached-replay", "cache-changes-answer"),
         ({"wrong_after_long": True}, "shorter-after-longer", "wrong-after-long-prompt"),

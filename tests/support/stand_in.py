@@ -17,9 +17,9 @@ from pathlib import Path
 
 _KNOWLEDGE = {
     "France": "Paris",
-    "Monday": "Tuesday",
+    "Japan": "Tokyo",
     "7 + 5": "12",
-    "planet": "Jupiter",
+    "relativity": "Einstein",
     "Romeo": "Shakespeare",
 }
 _LONG = 600  # tokens, of four characters each

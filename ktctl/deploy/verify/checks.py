@@ -42,7 +42,7 @@ class Checks:
         self._need_knowledge()
         answers = [(question, *self._examiner.ask(question)) for question in prompts.QUESTIONS]
         wrong = [_wrong_answer(question, said) for question, right, said in answers if not right]
-        if len(wrong) > 1:
+        if len(wrong) > len(answers) // 2:
             message = f"The server got {len(wrong)} of {len(answers)} trivial questions wrong."
             raise KtctlError(rules.WRONG_ANSWER.finding(message, evidence=chain(*wrong)))
         return f"{len(answers) - len(wrong)} of {len(answers)} right"

@@ -43,6 +43,7 @@ class Examiner:
         self.subject = subject
         self.cache_interfered = False
         self._characters_per_token = 1.0
+        self._longest_sample = 0
         self._baseline: Reply | None = None
 
     @property
@@ -67,12 +68,13 @@ class Examiner:
         )
         # Some backends always keep the token that begins a text.
         self.cache_interfered |= not cached and reply.cached_tokens > max(1, reply.prompt_tokens // 10)
-        if reply.prompt_tokens:
+        if reply.prompt_tokens > self._longest_sample:
+            self._longest_sample = reply.prompt_tokens
             self._characters_per_token = len(filler) / reply.prompt_tokens
         return reply
 
     def filler(self, tokens: int) -> str:
-        """A text of about that many tokens, judged by the latest sample."""
+        """A text of about that many tokens, judged by the longest sample so far."""
         return prompts.filler(int(tokens * self._characters_per_token))
 
     def ask(self, question: prompts.Question, after: str = "") -> tuple[bool, str]:
