@@ -46,7 +46,7 @@ class Bench:
         yield hybrid_floor.measure(self._engine_config(self._profile(self._model(), {"gpu_experts": 0})))
 
     def no_gpu_experts(self) -> Figures:
-        yield self._serve({"gpu_experts": 0})
+        yield self._serve({"gpu_experts": 0}, fill_context=True)
 
     def vram_12(self) -> Figures:
         yield self._serve({}, resources={"vram_gib": 12})
@@ -63,9 +63,11 @@ class Bench:
         profile = self._profile(model, {"gpu_experts": 0, "chunk_size": 1024}, context=2048)
         yield from hybrid_logits.compare(self._engine_config(profile))
 
-    def _serve(self, placement: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    def _serve(
+        self, placement: dict[str, Any], fill_context: bool = False, **settings: Any
+    ) -> dict[str, Any]:
         profile = self._profile(self._model(), placement, **settings)
-        return hybrid_serving.measure(profile, prompt_tokens=256 if self._rehearse else 8192)
+        return hybrid_serving.measure(profile, 256 if self._rehearse else 8192, fill_context)
 
     def _model(self, name: str = "full", fp8_attention: bool = False, **changes: int) -> Path:
         folder = self._folder / name

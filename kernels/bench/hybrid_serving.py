@@ -21,12 +21,12 @@ from ktctl.units import MIB
 
 PORT = 30871
 _DECODE_TOKENS = 96
+_KTCTL = (sys.executable, "-m", "ktctl")
 
 
 def ktctl(*arguments: object) -> str:
     """Its progress and errors go to our standard error."""
-    command = [sys.executable, "-m", "ktctl", *map(str, arguments)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run([*_KTCTL, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise SystemExit(f"ktctl {arguments[0]} failed:\n{done.stdout}")
     return done.stdout
@@ -60,14 +60,17 @@ def compare_probe() -> dict[str, Any]:
     return {"nvidia-smi": listed.strip(), "probe": repr(gpu), "agree": same and close}
 
 
-def measure(profile: Path, prompt_tokens: int) -> dict[str, Any]:
+def measure(profile: Path, prompt_tokens: int, fill_context: bool) -> dict[str, Any]:
+    """`up` verifies the server, or fails. `fill_context` adds `verify --full`."""
     plan = json.loads(ktctl("plan", profile, "--json"))
     with _watching_vram() as vram:
         started = time.monotonic()
         try:
             ktctl("up", profile, "-d", "--yes")
             figures = {"up_s": time.monotonic() - started, **_speeds(profile.stem, prompt_tokens)}
-            checks = subprocess.run([sys.executable, "-m", "ktctl", "verify", profile], stdout=sys.stderr)
+            if fill_context:
+                full = subprocess.run([*_KTCTL, "verify", profile, "--full"], stdout=sys.stderr)
+                figures["full_verify_passed"] = full.returncode == 0
             peak_ram = _peak_ram()
         finally:
             ktctl("down", profile)
@@ -76,7 +79,6 @@ def measure(profile: Path, prompt_tokens: int) -> dict[str, Any]:
         "placement": plan["placement"],
         **figures,
         "predicted_tok_s": [plan["speed"]["decode_tok_s"], plan["speed"]["prefill_tok_s"]],
-        "verified": checks.returncode == 0,
         "ram_mib": _against(memory["ram_bytes"], peak_ram),
         "vram_mib": _against(sum(memory["vram_bytes"]), max(vram)) if memory["vram_bytes"] else None,
     }

@@ -12,7 +12,7 @@ from ktctl.engine.config import EngineConfig, parse_pools
 from ktctl.engine.encoder import has_usable_codes
 from ktctl.engine.experts import load_experts, open_experts, start_workers
 from ktctl.engine.torch_runner import sizes
-from ktctl.engine.torch_runner.attend import Attend, attend
+from ktctl.engine.torch_runner.attend import Attend, Lookup, attend
 from ktctl.engine.torch_runner.dense import pack_matrix, read_matrix
 from ktctl.engine.torch_runner.device import Capture
 from ktctl.engine.torch_runner.routing_counts import RoutingCounts
@@ -21,6 +21,9 @@ from ktctl.model.decoder import activation_of
 from ktctl.weights.manifest import open_conversion
 from ktctl.weights.matrices import Matrix
 
+# torch's threads and the kernels' workers spin on the same cores, which only larger work makes up for.
+_THREADED_TOKENS = 64
+_THREADED_SCORES = 4096
 _log = logging.getLogger(__name__)
 
 
@@ -68,10 +71,9 @@ class Cpu:
     def __init__(self, config: EngineConfig, facts: ModelFacts) -> None:
         self._config = config
         self._facts = facts
-        self.attend: Attend = attend
+        self.attend: Attend = self._attend
         self._workers = start_workers(config)
-        if threads := sum(len(pool.cpus) for pool in parse_pools(config.pools)):
-            torch.set_num_threads(threads)
+        self._threads = sum(len(pool.cpus) for pool in parse_pools(config.pools)) or torch.get_num_threads()
 
     def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module:
         method = "fp8" if has_usable_codes(matrix) else sizes.cpu_dense_method(self._facts)
@@ -88,7 +90,21 @@ class Cpu:
         return CpuLayers(layers)
 
     def tune(self, model: Any) -> None:
-        """Nothing is worth fusing here."""
+        model.register_forward_pre_hook(self._choose_threads, with_kwargs=True)
 
     def close(self) -> None:
         """The workers stop with the last matrix."""
+
+    def _choose_threads(self, _model: Any, _arguments: Any, options: dict[str, Any]) -> None:
+        is_large = options["inputs_embeds"].shape[1] >= _THREADED_TOKENS
+        torch.set_num_threads(self._threads if is_large else 1)
+
+    def _attend(
+        self, queries: torch.Tensor, table: torch.Tensor, positions: torch.Tensor, lookup: Lookup
+    ) -> torch.Tensor:
+        before = torch.get_num_threads()
+        if len(queries) * table.shape[1] >= _THREADED_SCORES:
+            torch.set_num_threads(self._threads)
+        outputs = attend(queries, table, positions, lookup)
+        torch.set_num_threads(before)
+        return outputs
