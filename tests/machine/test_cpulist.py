@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ktctl.machine.cpulist import MAX_ID, format_cpulist, parse_cpulist
+from tests.support.fuzzing import fuzzer
 
 
 def test_the_notation():
@@ -22,6 +23,7 @@ def test_anything_else_is_refused_briefly(text):
         parse_cpulist(text)
 
 
+@fuzzer(100)
 @given(st.text("0123456789-, \n", max_size=24) | st.text(max_size=8))
 def test_any_text_gives_rising_ids_or_a_value_error(text):
     try:

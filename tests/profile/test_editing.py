@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 from ktctl.findings import BadInputError, KtctlError
 from ktctl.profile import parse_profile
 from ktctl.profile.editing import edit_text, propose
+from tests.support.fuzzing import fuzzer
 
 COMMENTED = """\
 # Our coder.
@@ -64,6 +65,7 @@ def comments(text):
     )
 
 
+@fuzzer(100)
 @given(st.sampled_from(LAYOUTS), CHANGES)
 def test_an_edit_makes_its_changes_alone_and_keeps_every_comment(tmp_path, text, changes):
     path = tmp_path / "p.yaml"

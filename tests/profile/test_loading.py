@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ktctl.findings import BadInputError
 from ktctl.profile import Profile, load_profile, parse_profile
 from ktctl.profile.loading import MAX_PROFILE_BYTES
+from tests.support.fuzzing import fuzzer
 
 CLEAN = """\
 model: Qwen/Qwen3-30B-A3B
@@ -247,6 +248,7 @@ PIECES = [
 ]
 
 
+@fuzzer(100)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12), st.integers(0, len(CLEAN)))
 def test_damaged_text_is_a_profile_or_a_located_error(pieces, at):
     try:
