@@ -24,12 +24,12 @@ _SNAPSHOT_MARGIN = 8
 
 
 def load(config: EngineConfig) -> "TorchRunner":
-    with Checkpoint(config.model) as checkpoint:
-        findings = check_model(checkpoint.facts, on_gpu=config.device != "cpu")
-        if has_errors(findings):
-            raise KtctlError(*findings)
-        with _explaining_vram():
-            return TorchRunner(config, checkpoint, _open_device(config, checkpoint))
+    checkpoint = Checkpoint(config.model)
+    findings = check_model(checkpoint.facts, on_gpu=config.device != "cpu")
+    if has_errors(findings):
+        raise KtctlError(*findings)
+    with _explaining_vram():
+        return TorchRunner(config, checkpoint, _open_device(config, checkpoint))
 
 
 def _open_device(config: EngineConfig, checkpoint: Checkpoint) -> Device:

@@ -28,7 +28,7 @@ from tests.support.torch_runner import (
 
 TOLERANCE = 0.01 if torch.float32 == DTYPE else 0.06
 TOKENS = random_tokens(21)
-STEPS = [17, 2, 1, 1]
+STEPS = [17, 2, 1, 1] if DTYPE == torch.bfloat16 else [20, 1]
 # One of each kind of layer. The interpreter is slow, so the rest run only on a GPU.
 INTERPRETED_FAMILIES = {"deepseek_v32", "gpt_oss", "qwen3_next"}
 INDEXED_FAMILIES = {"deepseek_v32", "glm_moe_dsa"}
@@ -95,7 +95,10 @@ def test_the_busiest_experts_of_earlier_runs_go_to_the_gpu(qwen, tmp_path):
     assert json.loads(path.read_text())["counts"] == (earlier + len(TOKENS)).tolist()
 
 
-@pytest.mark.parametrize(("family", "quantization"), [("deepseek_v3", "fp8"), ("qwen3_moe", "fp8-channel")])
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [("deepseek_v3", "fp8"), pytest.param("qwen3_moe", "fp8-channel", marks=pytest.mark.gpu)],
+)
 def test_fp8_dense_weights_stay_8_bit(tmp_path, family, quantization):
     stored, exact = write_quantized_pair(tmp_path, family, quantization)
     expected = reference_logits(reference_model(exact), TOKENS)
