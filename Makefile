@@ -1,9 +1,13 @@
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
+FUZZ_RUNS := 20000
 KERNEL_SOURCES := $(shell find kernels/src -type f)
 export PATH := $(CURDIR)/build/tools/bin:$(PATH)
+# The test tools are installed without bytecode, and must be able to keep what they compile.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test lint format docs fuzz bench
+.PHONY: quickstart test test-install lint format docs fuzz bench
 .NOTPARALLEL:
 
 quickstart: .venv/installed
@@ -13,7 +17,11 @@ quickstart: .venv/installed
 	@printf '\nTo chat:  %s\nTo stop:  %s\n' "$(BIN)/ktctl chat quickstart" "$(BIN)/ktctl down quickstart"
 
 test: .venv/installed-dev build/tools/installed
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
+	$(PYTEST)
+
+# PYTHONS="python3.11 python3.12" tries several. Each compiles the kernels twice.
+test-install: .venv/installed-dev
+	scripts/check-install.sh "$(CURDIR)/$(BIN)/python" $(PYTHONS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -32,7 +40,7 @@ docs: .venv/installed-dev
 	$(BIN)/python scripts/screenshot.py
 
 fuzz: .venv/installed-dev
-	KTCTL_FUZZ_RUNS=20000 $(BIN)/pytest -q --timeout=0 -k fuzz
+	KTCTL_FUZZ_RUNS=$(FUZZ_RUNS) $(PYTEST) --timeout=0 -m fuzz
 
 sanitize-address sanitize-undefined sanitize-thread: sanitize-%: .venv/installed-dev
 	scripts/sanitize.sh "$(CURDIR)/$(BIN)/python" $*
@@ -48,6 +56,7 @@ bench: .venv/installed-dev
 	@python=$$(scripts/prerequisites.sh) && { [ -x $(BIN)/pip ] || "$$python" -m venv .venv; }
 	@echo "Installing ktctl into .venv and compiling its kernels (a minute or two)"
 	@$(PIP) --editable .
+	@$(BIN)/python -m compileall -q ktctl
 	@touch $@
 
 .venv/installed-dev: .venv/installed

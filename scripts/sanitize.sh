@@ -12,7 +12,7 @@ cmake -S kernels -B "$build" -DPython_EXECUTABLE="$python" -DKTCTL_SANITIZE="$sa
 cmake --build "$build" --parallel "$(nproc)"
 
 # Python is not linked with the runtime, nor with libstdc++, whose exceptions the runtime must intercept.
-preload="$(${CXX:-c++} -print-file-name=$runtime) $(${CXX:-c++} -print-file-name=libstdc++.so)"
+preload="$(${CXX:-c++} -print-file-name="$runtime") $(${CXX:-c++} -print-file-name=libstdc++.so)"
 # The sanitizers' fixed address ranges collide with the address randomization of newer kernels.
 setarch "$(uname -m)" --addr-no-randomize env LD_PRELOAD="$preload" OPENBLAS_NUM_THREADS=1 \
   ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 KTCTL_TEST_KERNELS="$build" \
