@@ -3,7 +3,7 @@
 from collections.abc import KeysView
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ _INTERLEAVING_FAMILIES = {"gpt_oss"}
 
 
 class Checkpoint:
-    """Safe to share among threads. Names are those of an unquantized, text-only release."""
+    """Holds no file open, and threads may share it. Names are those of an unquantized, text-only release."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -40,12 +40,6 @@ class Checkpoint:
                 self._tensors[_unpacked_name(plain_tensor_name(name))] = path, info
         if not self._tensors:
             raise KtctlError(MISSING_FILE.finding(f"{folder} has no safetensors files."))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """No file stays open between reads."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -66,9 +60,7 @@ class Checkpoint:
     def read(self, name: str) -> Floats:
         """A whole tensor of any rank. Large matrices are better read by rows, through `matrix`."""
         tensor = self.tensor(name)
-        is_table = (
-            tensor.dtype.itemsize == 8 or tensor.dtype == np.bool_
-        )  # such as DeepSeek-V4's hash routing
+        is_table = tensor.dtype.itemsize == 8 or tensor.dtype == np.bool_  # DeepSeek-V4's hash routing
         if tensor.dtype.name in _FLOATS or is_table:
             return tensor.read().astype(np.float32, copy=False)
         return self.matrix(name).read()

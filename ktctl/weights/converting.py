@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -60,8 +60,15 @@ def recheck(conversion: Conversion, names: Iterable[str], progress: Progress) ->
 class Converter:
     """The caller holds the conversion's write lock."""
 
-    def __init__(self, source: Source, conversion: Conversion, encoder: Encoder, progress: Progress) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: Source,
+        conversion: Conversion,
+        encoder: Encoder,
+        progress: Progress,
+        source_check: Future[None] | None,
+    ) -> None:
+        self._source, self._source_check = source, source_check
         self._conversion, self._encoder, self._progress = conversion, encoder, progress
         self._folder = conversion.folder
 
@@ -92,22 +99,40 @@ class Converter:
         # Checksumming and flushing one part overlaps with encoding the next.
         with self._progress.stage(title, total=total, done=done) as stage, ThreadPoolExecutor(1) as finisher:
             finishing: Future[None] | None = None
+            written: dict[Part, Path] = {}
             for number, part in enumerate(missing, start=len(parts) - len(missing) + 1):
                 stage.detail(f"part {number} of {len(parts)}")
-                # Random, since a killed run's child process may still be writing under the last name.
-                path = self._folder / f".{part.name}.{token_hex(4)}.partial"
-                share = _Share(stage, part.size)
-                self._encoder.write(part, path, share)
-                share.advance(part.size)
-                self._require_same_source()
+                written[part] = self._write(part, stage)
+                needed_now = part.intermediate or part is missing[-1]
+                if not self._source_passed(stage, wait=needed_now):
+                    continue
                 if finishing:
                     finishing.result()
-                finishing = finisher.submit(self._finish, part, path)
-                if part.intermediate or part is missing[-1]:
+                finishing, written = finisher.submit(self._finish, written), {}
+                if needed_now:
                     finishing.result()
             kept = f", {len(parts) - len(missing)} kept from before" if done else ""
             size = sum(self._conversion.parts[part.name].size for part in parts if not part.intermediate)
             stage.detail(f"{format_bytes(size)}{kept}")
+
+    def _write(self, part: Part, stage: Stage) -> Path:
+        # Random, since a killed run's child process may still be writing under the last name.
+        path = self._folder / f".{part.name}.{token_hex(4)}.partial"
+        share = _Share(stage, part.size)
+        self._encoder.write(part, path, share)
+        share.advance(part.size)
+        self._require_same_source()
+        return path
+
+    def _source_passed(self, stage: Stage, *, wait: bool) -> bool:
+        """False while its check is still running. Raises if that has failed."""
+        if check := self._source_check:
+            if not check.done():
+                if not wait:
+                    return False
+                stage.detail("checking the download")
+            check.result()
+        return True
 
     def _require_same_source(self) -> None:
         """Or one conversion could mix the layers of two checkpoints."""
@@ -117,12 +142,15 @@ class Converter:
         if checkpoint_identity(source.folder, (shard.name for shard in source.shards)) != source.identity:
             raise KtctlError(SOURCE_CHANGED.finding(f"{source.folder} changed while it was being converted."))
 
-    def _finish(self, part: Part, path: Path) -> None:
-        crc32 = checksum(path, Stage())
-        sync(path)
-        status = path.replace(self._folder / part.name).stat()
-        sync(self._folder)
-        self._record({part.name: PartRecord(status.st_size, part.intermediate, crc32, status.st_mtime_ns)})
+    def _finish(self, written: Mapping[Part, Path]) -> None:
+        for part, path in written.items():
+            crc32 = checksum(path, Stage())
+            sync(path)
+            status = path.replace(self._folder / part.name).stat()
+            sync(self._folder)
+            self._record(
+                {part.name: PartRecord(status.st_size, part.intermediate, crc32, status.st_mtime_ns)}
+            )
 
     def _record(self, records: dict[str, PartRecord]) -> None:
         self._conversion = replace(self._conversion, parts={**self._conversion.parts, **records})

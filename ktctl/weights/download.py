@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -46,16 +47,51 @@ def download_gguf(facts: ModelFacts, variant: GgufVariant, progress: Progress) -
 
 def find_damaged(paths: Sequence[Path], progress: Progress, *, reread: bool = False) -> list[Path]:
     """Those files in the hub's cache that are not what the hub published."""
-    published = {path: sha256 for path in paths if (sha256 := checksums.published_sha256(path))}
-    unread = [path for path in published if reread or not checksums.is_remembered(path, published[path])]
+    unread = _to_check(paths, reread=reread)
     if not unread:
         return []
     with progress.stage("Checking the download", total=sum(path.stat().st_size for path in unread)) as stage:
         intact = map_in_threads(
-            lambda path: checksums.matches(path, published[path], stage, reread=True), unread, _THREADS
+            lambda path: checksums.matches(path, unread[path], stage, reread=True), list(unread), _THREADS
         )
         stage.detail(f"{sum(intact)} of {len(intact)} files intact")
     return [path for path, whole in zip(unread, intact, strict=True) if not whole]
+
+
+def check_in_background(source: Source) -> Future[None] | None:
+    """Start on a download that is all there but was never checked. The future fails if it is damaged."""
+    if not (source.repo and source.folder):
+        return None
+    shards = [source.folder / file.name for file in source.shards]
+    everything = [*shards, *(source.folder / file.name for file in source.support_files)]
+    if not all(map(Path.is_file, everything)) or not _to_check(shards):
+        return None
+    check: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            if broken := find_damaged(shards, Progress()):
+                raise _wrong_sha256(broken[0])
+            check.set_result(None)
+        except BaseException as error:
+            check.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # Ctrl-C must not wait for a terabyte to be read
+    return check
+
+
+def _to_check(paths: Sequence[Path], *, reread: bool = False) -> dict[Path, str]:
+    """Each file that has to be read, with the SHA-256 that it should have."""
+    published = {path: sha256 for path in paths if (sha256 := checksums.published_sha256(path))}
+    return {
+        path: sha256
+        for path, sha256 in published.items()
+        if reread or not checksums.is_remembered(path, sha256)
+    }
+
+
+def _wrong_sha256(path: Path) -> KtctlError:
+    return damaged(path, "does not have the SHA-256 that the hub published")
 
 
 def _checked(path: Path) -> Path:
@@ -79,7 +115,7 @@ def _fetch(
     on_disk = [folder / file.name for file in weights if (folder / file.name).is_file()]
     broken = find_damaged(on_disk, progress)
     if broken and constants.HF_HUB_OFFLINE:
-        raise damaged(broken[0], "does not have the SHA-256 that the hub published")
+        raise _wrong_sha256(broken[0])
     for path in broken:
         progress.note(f"{path.name} is damaged, and will be downloaded again.")
     whole = set(on_disk) - set(broken)

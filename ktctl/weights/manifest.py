@@ -71,7 +71,7 @@ class Conversion:
         return self._has(name) and checksum(self.folder / name, stage) == self.parts[name].crc32
 
     def save(self) -> None:
-        parts = {name: asdict(record) for name, record in self.parts.items()}
+        parts = {name: vars(record) for name, record in self.parts.items()}
         fields = {
             "model": self.model,
             "identity": self.identity,

@@ -1,6 +1,7 @@
 """The one store of converted weights: a folder for each checkpoint and recipe."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -70,15 +71,21 @@ class Store:
         finished = self._current(source, encoder.recipe).finished
         return sum(part.size for part in parts_to_write(encoder.parts(), finished))
 
-    def convert(self, source: Source, encoder: Encoder, progress: Progress) -> Conversion:
-        """Write whichever of the encoder's parts are missing or damaged. With none, nothing is written."""
+    def convert(
+        self, source: Source, encoder: Encoder, progress: Progress, source_check: Future[None] | None = None
+    ) -> Conversion:
+        """Write whichever of the encoder's parts are missing or damaged. With none, nothing is written.
+
+        No part is kept until `source_check` has passed.
+        """
         conversion = self._current(source, encoder.recipe)
         if self.is_ready(source, encoder) and not any(
             part.intermediate for part in conversion.parts.values()
         ):
             return conversion
         with explaining_writes(conversion.folder), writing(conversion.folder, progress):
-            return Converter(source, self._current(source, encoder.recipe), encoder, progress).run()
+            latest = self._current(source, encoder.recipe)  # another writer may have been first
+            return Converter(source, latest, encoder, progress, source_check).run()
 
     def _current(self, source: Source, recipe: Recipe) -> Conversion:
         folder = self.folder(source, recipe)
