@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
     """Tokens to append to one cache, and how many of the last ones need logits."""
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from ktctl.engine.layout import pages_for
+from ktctl.engine.layout import PAGE_TOKENS, pages_for
 
 
 @dataclass
@@ -34,6 +34,14 @@ class PageTable:
     def release(self, cache: int) -> None:
         self.resize(cache, 0)
         del self._caches[cache]
+
+    def extend(self, cache: int, count: int) -> Cache:
+        grown = self._caches[cache]
+        if grown.length + count > len(grown.pages) * PAGE_TOKENS:
+            self.resize(cache, grown.length + count)
+        else:
+            grown.length += count
+        return grown
 
     def resize(self, cache: int, length: int) -> None:
         pages, needed = self[cache].pages, pages_for(length)

@@ -67,9 +67,9 @@ class NativeRunner:
         wanted: list[int] = []
         segments = []
         for step in steps:
-            start = self._table[step.cache].length
-            self._table.resize(step.cache, start + len(step.tokens))
-            segments.append(_kernels.Segment(start, len(step.tokens), self._table[step.cache].pages))
+            count = len(step.tokens)
+            cache = self._table.extend(step.cache, count)
+            segments.append(_kernels.Segment(cache.length - count, count, cache.pages))
             tokens += step.tokens
             wanted += range(len(tokens) - step.num_logits, len(tokens))
         return self._decoder.forward(tokens, segments, wanted)

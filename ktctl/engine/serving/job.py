@@ -56,6 +56,8 @@ class Job:
         self._sampler = Sampler(task.sampling, task.prompt)
         self._text = TextStream(tokenizer, task.hidden_tokens | task.stop_tokens, task.stop_strings)
         self._prompt_scores: list[Score] = []
+        self._max_length = len(task.prompt) + task.max_tokens
+        self._undecoded: list[tuple[int, Score | None]] = []
         self._pieces: list[Piece] = []
 
     @property
@@ -65,6 +67,11 @@ class Job:
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.task.prompt)
+
+    @property
+    def num_allowed(self) -> int:
+        """How many more tokens it may generate."""
+        return self._max_length - len(self.tokens)
 
     def logits_needed(self, count: int) -> int:
         """How many rows the next `count` tokens must give."""
@@ -83,11 +90,27 @@ class Job:
             if self.task.echo:
                 self._echo()
         if self.task.max_tokens:
-            self._generate(logits[-1])
+            self.generate(logits[-1])
         else:
             self.finish_reason = "length"
 
+    def generate(self, logits: Floats) -> None:
+        """Take the logits that follow all of `tokens`, and add one."""
+        task, tokens = self.task, self.tokens
+        self.computed = len(tokens)
+        token = self._sampler.sample(logits)
+        tokens.append(token)
+        self._undecoded.append((token, self._score(logits, token)))
+        if token in task.stop_tokens:
+            self.finish_reason = "stop"
+        elif len(tokens) == self._max_length:
+            self.finish_reason = "length"
+        # Otherwise the text can wait for a flush, where several tokens cost little more than one.
+        if task.stop_strings or self.finish_reason:
+            self._decode()
+
     def flush(self) -> None:
+        self._decode()
         if self._pieces:
             pieces, self._pieces = self._pieces, []
             self._deliver(self, pieces, False)
@@ -97,17 +120,13 @@ class Job:
         self.finished_at = time.monotonic()
         self._deliver(self, self._pieces, True)
 
-    def _generate(self, logits: Floats) -> None:
-        token = self._sampler.sample(logits)
-        self.tokens.append(token)
-        at_stop = token in self.task.stop_tokens
-        at_limit = self.num_generated == self.task.max_tokens
-        text = self._text.push(token, last=at_stop or at_limit)
-        self._pieces.append(Piece(token, text, self._score(logits, token)))
-        if at_stop or self._text.stopped:
+    def _decode(self) -> None:
+        for number, (token, known) in enumerate(self._undecoded, 1):
+            is_last = self.finish_reason is not None and number == len(self._undecoded)
+            self._pieces.append(Piece(token, self._text.push(token, last=is_last), known))
+        self._undecoded.clear()
+        if self._text.stopped:
             self.finish_reason = "stop"
-        elif at_limit:
-            self.finish_reason = "length"
 
     def _echo(self) -> None:
         text = TextStream(self._tokenizer)

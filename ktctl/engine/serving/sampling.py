@@ -131,7 +131,7 @@ class _Repeats:
 def _finite_argmax(logits: Floats) -> int:
     # argmax stops at a NaN, so one look finds NaN and +inf anywhere in the row.
     best = int(logits.argmax())
-    if not math.isfinite(logits[best]):
+    if not math.isfinite(logits.item(best)):
         raise NonFiniteLogitsError
     return best
 

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ktctl.engine.config import EngineConfig
@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 # Scoring a prompt needs a row of logits for every token; this bounds one batch's.
 _MAX_LOGITS_BYTES = 32 * MIB
 # Waking the HTTP thread takes a core from the kernels, so fast tokens are handed over a few at a time.
-_FLUSH_SECONDS = 0.04
+_FLUSH_SECONDS = 0.08
+# Room for this many tokens is made ahead, at the cost of kept prefixes.
+_MAX_DECODE_ROUNDS = 16
 # A batch that takes longer than this, plus a second a token, is taken for a hang.
 _STALL_SECONDS = 300
 
@@ -50,7 +52,6 @@ class Scheduler:
         self._max_scored = max(1, _MAX_LOGITS_BYTES // (4 * runner.vocab_size))
         self._changed = threading.Condition()
         self._stopped = False
-        self._flushed_at = 0.0
         self._stalls_at = math.inf
 
     @property
@@ -88,13 +89,20 @@ class Scheduler:
                     job.finish(stopping())
 
     def step(self) -> None:
-        """Admit what there is room for, and run one batch."""
-        for job in [job for job in self.running if job.cancelled]:
-            self._retire(job)
+        """Hand over new tokens, admit what there is room for, and run one batch or a few of decoding."""
+        for job in list(self.running):
+            if job.cancelled:
+                self._retire(job)
+            else:
+                job.flush()
         while len(self.running) < self._config.concurrency and (next_job := self._next_waiting()):
             self._admit(next_job)
-        if batch := self._next_batch():
-            self._run_batch(batch)
+        if not self.running:
+            return
+        if len(self.running) <= self._config.chunk_size and all(job.num_generated for job in self.running):
+            self._decode(list(self.running))
+        else:
+            self._run_batch(self._next_batch())
 
     def _wait_for_work(self) -> bool:
         if not self.running:
@@ -134,53 +142,68 @@ class Scheduler:
             Step(job.cache, job.tokens[job.computed : job.computed + count], job.logits_needed(count))
             for job, count in batch.items()
         ]
-        self.prefixes.make_room(
-            [job.computed + batch.get(job, 0) for job in self.running], max(len(job.tokens) for job in batch)
-        )
-        size = sum(batch.values())
-        self._flush(now=size > len(batch))
-        try:
-            logits = self._forward(steps, size)
-        except Exception as error:
-            self._recover(list(batch), error)
+        self._make_room(batch)
+        logits = self._forward(batch, steps, sum(batch.values()))
+        if logits is None:
             return
         row = 0
         for (job, count), step in zip(batch.items(), steps, strict=True):
-            self._advance(job, count, logits[row : row + step.num_logits])
+            before = job.num_generated
+            self.totals.prefilled_tokens += 0 if before else count
+            try:
+                job.advance(count, logits[row : row + step.num_logits])
+            except NonFiniteLogitsError:
+                self._fail_non_finite(job)
+            self.totals.generated_tokens += job.num_generated - before
             row += step.num_logits
+        self._retire_finished()
 
-    def _forward(self, steps: Sequence[Step], size: int) -> Floats:
+    def _decode(self, jobs: Sequence[Job]) -> None:
+        """Batches of a token a job, until a flush is due or the jobs change.
+
+        A forward pass leaves the CPU's caches cold, which makes each line between two passes dear.
+        """
+        rounds = min(_MAX_DECODE_ROUNDS, *(job.num_allowed for job in jobs))
+        self._make_room(dict.fromkeys(jobs, rounds))
+        has_vacancy = len(jobs) < self._config.concurrency
+        flush_at = time.monotonic() + _FLUSH_SECONDS
+        one_ended = False
+        for _ in range(rounds):
+            logits = self._forward(jobs, [Step(job.cache, job.tokens[-1:], 1) for job in jobs], len(jobs))
+            if logits is None:
+                return
+            for row, job in enumerate(jobs):
+                try:
+                    job.generate(logits[row])
+                    self.totals.generated_tokens += 1
+                except NonFiniteLogitsError:
+                    self._fail_non_finite(job)
+                if job.finish_reason or job.error or job.cancelled:
+                    one_ended = True
+            if one_ended or (has_vacancy and self.waiting) or time.monotonic() > flush_at:
+                break
+        self._retire_finished()
+
+    def _make_room(self, growth: Mapping[Job, int]) -> None:
+        lengths = [job.computed + growth.get(job, 0) for job in self.running]
+        self.prefixes.make_room(lengths, max(len(job.tokens) for job in growth))
+
+    def _forward(self, jobs: Iterable[Job], steps: Sequence[Step], size: int) -> Floats | None:
+        """None if the pass failed, and the jobs with it."""
         started = time.monotonic()
         self._stalls_at = started + _STALL_SECONDS + size
         try:
             return self._runner.forward(steps)
+        except Exception as error:
+            self._recover(jobs, error)
+            return None
         finally:
             self._stalls_at = math.inf
             self.totals.busy_seconds += time.monotonic() - started
 
-    def _advance(self, job: Job, count: int, logits: Floats) -> None:
-        before = job.num_generated
-        try:
-            job.advance(count, logits)
-        except NonFiniteLogitsError:
-            finding = NON_FINITE_LOGITS.finding()
-            log.error("error[%s]: %s", finding.id, finding.message)
-            self._fail(job, finding)
-            return
-        self.totals.generated_tokens += job.num_generated - before
-        if not before:
-            self.totals.prefilled_tokens += count
-        if job.finish_reason:
+    def _retire_finished(self) -> None:
+        for job in [job for job in self.running if job.finish_reason]:
             self._retire(job)
-        elif not before:
-            job.flush()
-
-    def _flush(self, *, now: bool) -> None:
-        moment = time.monotonic()
-        if now or moment - self._flushed_at >= _FLUSH_SECONDS:
-            self._flushed_at = moment
-            for job in self.running:
-                job.flush()
 
     def _retire(self, job: Job) -> None:
         self.running.remove(job)
@@ -192,7 +215,12 @@ class Scheduler:
         job.finish(ApiError(f"{finding.message} {finding.fix}", status=500, code=finding.id))
         self._runner.release_cache(job.cache)
 
-    def _recover(self, jobs: Sequence[Job], error: Exception) -> None:
+    def _fail_non_finite(self, job: Job) -> None:
+        finding = NON_FINITE_LOGITS.finding()
+        log.error("error[%s]: %s", finding.id, finding.message)
+        self._fail(job, finding)
+
+    def _recover(self, jobs: Iterable[Job], error: Exception) -> None:
         """Fail a batch, then carry on only if the model still runs: a GPU's errors are often for good."""
         log.error("A forward pass failed.", exc_info=error)
         known = error.findings[0] if isinstance(error, KtctlError) else None
@@ -201,7 +229,7 @@ class Scheduler:
             self._fail(job, finding)
         try:
             cache, _ = self.prefixes.claim([0], [job.computed for job in self.running], reuse=False)
-            self._forward([Step(cache, [0], 1)], 1)
+            self._runner.forward([Step(cache, [0], 1)])
             self._runner.release_cache(cache)
         except Exception as second:
             raise KtctlError(finding) from second
