@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -16,6 +16,7 @@ from ktctl.engine.serving.api import app, exchange
 from ktctl.engine.serving.api.schema import ChatRequest, CompletionRequest
 from tests.support.deployments import wait_for
 from tests.support.fake_engine import greedy
+from tests.support.fuzzing import fuzzer
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {
@@ -90,7 +91,9 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(served):
     call = {"function": {"name": "f", "arguments": "{broken"}}
     for path, field, value in [
         (CHAT, "response_format", {"type": "json_object"}),
-        (CHAT, "tools", [{**TOOL, "function": {"name": "f", "strict": True}}]),
+        (CHAT, "store", True),
+        (CHAT, "typical_p", 0.9),
+        (CHAT, "thinking", {"type": "enabled", "budget_tokens": 100}),
         (CHAT, "tools", [{"type": "custom"}]),
         (CHAT, "tool_choice", TOOL),
         (CHAT, "top_logprobs", 3),
@@ -119,7 +122,14 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(served):
 
 def test_options_that_ask_for_nothing_are_accepted(served):
     neutral = {"response_format": {"type": "text"}, "store": False, "user": "u", "audio": None, "stop": None}
+    neutral |= {"echo": False, "typical_p": 1.0, "functions": [], "prompt_cache_retention": "24h"}
     assert post(served, CHAT, model="any", **neutral).status_code == 200
+
+
+def test_llama_cpps_names_for_options_work(served):
+    ours = post(served, max_tokens=20, repetition_penalty=2).json()["choices"]
+    assert post(served, max_tokens=None, n_predict=20, repeat_penalty=2).json()["choices"] == ours
+    assert post(served, max_tokens=20).json()["choices"] != ours
 
 
 def test_malformed_bodies_get_400(served):
@@ -138,7 +148,7 @@ _VALUES = st.recursive(
 _FIELDS = st.sampled_from(sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields}))
 
 
-@settings(max_examples=250)
+@fuzzer(250)
 @given(path=st.sampled_from(list(VALID)), fields=st.dictionaries(_FIELDS, _VALUES, min_size=1, max_size=2))
 def test_any_field_with_any_value_gets_an_answer_or_a_400(served, path, fields):
     assert post(served, path, **fields).status_code in (200, 400)

@@ -3,13 +3,14 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ktctl.engine.serving.text.calls import Call
 from ktctl.engine.serving.text.dialects import DIALECTS, HARMONY, detect
 from ktctl.engine.serving.text.markers import Markers
 from ktctl.engine.serving.text.replies import HarmonyParser, TagParser
+from tests.support.fuzzing import fuzzer
 
 BY_NAME = {dialect.name: dialect for dialect in DIALECTS}
 SCHEMAS = {"find": {"properties": {"zip": {"type": "string"}, "days": {"type": "array"}}}, "now": {}}
@@ -84,7 +85,7 @@ def test_a_forced_opening_is_the_start_of_a_call_that_parses(name):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-@settings(max_examples=40)
+@fuzzer(40)
 @given(data=st.data())
 def test_the_cuts_never_matter_even_in_a_damaged_reply(name, data):
     whole = WRITTEN[name]
@@ -137,6 +138,20 @@ def test_reasoning(text, thinking, reasoning, content):
 )
 def test_a_malformed_call_stays_in_the_content(text):
     assert parse("Qwen3", [text]) == ("", text, [])
+
+
+def test_a_call_without_a_name_means_the_only_tool():
+    text = f'<tool_call>[{{"arguments": {ARGUMENTS}}}]'
+    assert parse("granite", [text], schemas={"find": {}}) == ("", "", CALLS[:1])
+    assert parse("granite", [text]) == ("", text, [])
+    assert parse("granite", ["<tool_call>[{}]"], schemas={"find": {}}) == ("", "<tool_call>[{}]", [])
+
+
+def test_qwen3_coder_may_leave_out_the_outer_tag():
+    text = "Looking.\n" + WRITTEN["Qwen3-Coder"].replace("<tool_call>\n", "")
+    for reply in (text, text.replace("</tool_call>", "")):
+        assert parse("Qwen3-Coder", reply) == ("", "Looking.", CALLS)
+    assert parse("Qwen3-Coder", "Write <function=f> here.") == ("", "Write <function=f> here.", [])
 
 
 @pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Coder", "GLM-4", "MiniMax-M2"])

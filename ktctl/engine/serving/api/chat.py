@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from ktctl.engine.serving.api.endpoint import Json, Order
 from ktctl.engine.serving.api.schema import ChatRequest, Message, Tool
 from ktctl.engine.serving.api.tasks import Model
-from ktctl.engine.serving.errors import ApiError, unsupported
+from ktctl.engine.serving.errors import ApiError
 from ktctl.engine.serving.job import Piece, Task
 from ktctl.engine.serving.text.calls import Call
 from ktctl.engine.serving.text.chat import Conversation
@@ -37,9 +37,8 @@ def prepare(model: Model, body: bytes) -> Order:
         top_logprobs=request.top_logprobs if request.logprobs else None,
         markup=model.chat.markup(conversation),
     )
-    tokenizer, several = model.files.tokenizer, request.parallel_tool_calls
     choices = [
-        _Choice(task, tokenizer, model.chat.parser(conversation, prompt), prompt.opening, several)
+        _Choice(task, model.files.tokenizer, model.chat.parser(conversation, prompt), prompt.opening, request)
         for task in tasks
     ]
     return Order(request, choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
@@ -50,8 +49,6 @@ def _conversation(request: ChatRequest) -> Conversation:
     tools = [] if choice == "none" else request.tools
     function = choice.function.name if isinstance(choice, Tool) else None
     must_call = choice not in ("none", "auto")
-    if any(tool.function.strict for tool in tools):
-        raise unsupported("tools", "`strict` needs constrained decoding, which this server does not have.")
     if must_call and not any(function in (None, tool.function.name) for tool in tools):
         raise ApiError("tool_choice: it asks for a call to a tool that is not in tools.", param="tool_choice")
     return Conversation(
@@ -59,7 +56,7 @@ def _conversation(request: ChatRequest) -> Conversation:
         tools=[_tool(tool) for tool in tools],
         must_call=must_call,
         function=function or (tools[0].function.name if must_call and len(tools) == 1 else None),
-        reasoning_effort=request.reasoning_effort,
+        reasoning_effort=request.effort,
         variables=request.chat_template_kwargs,
     )
 
@@ -80,12 +77,13 @@ def _tool(tool: Tool) -> Json:
 
 class _Choice:
     def __init__(
-        self, task: Task, tokenizer: Tokenizer, parser: ReplyParser, opening: str, several_calls: bool
+        self, task: Task, tokenizer: Tokenizer, parser: ReplyParser, opening: str, request: ChatRequest
     ) -> None:
         self.task = task
         self._tokenizer = tokenizer
         self._parser = parser
-        self._several_calls = several_calls
+        self._several_calls = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
+        self._strict = {tool.function.name: tool.function for tool in request.tools if tool.function.strict}
         self._num_calls = 0
         self._started = False
         self._skip_space = tokenizer.adds_space and not opening
@@ -130,12 +128,22 @@ class _Choice:
         for part in parts:
             if not isinstance(part, Call):
                 deltas.append({part.field: part.text})
+            elif self._breaks_its_schema(part):
+                deltas.append({"content": str(part)})
             elif self._several_calls or not self._num_calls:
                 function = {"name": part.name, "arguments": part.arguments}
                 call = {"index": self._num_calls, "id": _call_id(), "type": "function", "function": function}
                 deltas.append({"tool_calls": [call]})
                 self._num_calls += 1
         return deltas
+
+    def _breaks_its_schema(self, call: Call) -> bool:
+        if call.name not in self._strict:
+            return False
+        # Imported only now: most servers never see a strict tool.
+        from ktctl.engine.serving.text.strict import conforms
+
+        return not conforms(call, self._strict[call.name].parameters or {})
 
     def _finish_reason(self, reason: str) -> str:
         return "tool_calls" if self._num_calls and reason == "stop" else reason

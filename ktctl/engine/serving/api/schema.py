@@ -6,7 +6,7 @@ Long lists fail at their first bad item, so that a huge bad one does not cost a 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from ktctl.engine.serving.errors import ApiError, unsupported
 
@@ -17,20 +17,46 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 
-# These say something about the caller, and ask for nothing.
-_IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+# Labels and hints, on which no reply depends.
+_IGNORED = {
+    "chat_id",
+    "keep_alive",
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "session_id",
+    "user",
+}
 # Options that are not implemented, with the values at which they change nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
     "best_of": [1],
+    "continue_final_message": [False],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "include_reasoning": [True],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
     "min_tokens": [0],
+    "mirostat": [0],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
-    "service_tier": ["auto", "default"],
     "skip_special_tokens": [True],
     "store": [False],
     "suffix": [""],
+    "tfs_z": [1],
+    "top_a": [0],
+    "typical_p": [1],
+    "use_beam_search": [False],
+    "verbosity": ["medium"],
 }
+# llama.cpp's names.
+_SYNONYMS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 
 
 def _as_list(value: Any) -> Any:
@@ -121,6 +147,12 @@ class StreamOptions(_Part):
     include_usage: bool = False
 
 
+class Thinking(_Part):
+    model_config = ConfigDict(extra="forbid")
+
+    type: Literal["enabled", "disabled"]
+
+
 class Request(_Part):
     model: str = ""
     stream: bool = False
@@ -150,9 +182,12 @@ class Request(_Part):
             raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from error
         if not isinstance(data, dict):
             raise ApiError("The body must be a JSON object.", code="invalid_json")
+        for synonym, key in _SYNONYMS.items():
+            if (value := data.pop(synonym, None)) is not None and data.get(key) is None:
+                data[key] = value
         for key, value in data.items():
             if not (key in cls.model_fields or key in _IGNORED or value in (None, *_NEUTRAL.get(key, ()))):
-                only = f" other than as {_NEUTRAL[key][0]!r}" if key in _NEUTRAL else ""
+                only = f" other than as {to_json(_NEUTRAL[key][0]).decode()}" if key in _NEUTRAL else ""
                 raise unsupported(key[:100], f"this server does not support the option{only}.")
         try:
             return cls.model_validate({key: data[key] for key in cls.model_fields if key in data})
@@ -182,5 +217,14 @@ class ChatRequest(Request):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Annotated[str, Field(max_length=20)] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    # Qwen's and DeepSeek's own APIs have these two switches, and clients written for those models send them.
+    enable_thinking: bool | None = None
+    thinking: Thinking | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def effort(self) -> str | None:
+        """`reasoning_effort`, however it was asked for."""
+        switch = self.thinking.type == "enabled" if self.thinking else self.enable_thinking
+        return self.reasoning_effort or (None if switch is None else "medium" if switch else "none")

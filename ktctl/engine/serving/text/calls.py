@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,9 @@ _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 class Call:
     name: str
     arguments: str  # a JSON object
+
+    def __str__(self) -> str:
+        return f'{{"name": {json.dumps(self.name, ensure_ascii=False)}, "arguments": {self.arguments}}}'
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Dialect:
     def write(self, name: str, arguments: str) -> str:
         before, _, after = self.example.partition("ARGUMENTS")
         return before.replace("NAME", name) + arguments + after
+
+    def write_all(self, calls: Sequence[Call]) -> str:
+        if self.example.endswith("}]"):  # the calls share one JSON list
+            return f"{self.openers[0]}[{', '.join(map(str, calls))}]"
+        return "".join(self.write(call.name, call.arguments) for call in calls)
 
     def opening(self, name: str | None) -> str:
         """The start of a call, which leaves a model no choice but to complete it."""
@@ -77,10 +85,13 @@ def _each(pattern: str, text: str) -> Iterator[dict[str, str]]:
 def read_json(block: str, schemas: Schemas) -> _Calls:
     """An object with a name and arguments, or a list of them."""
     value = from_json(block)
+    # Granite writes the name last, and sometimes leaves it out when there is only one tool to mean.
+    only_name = next(iter(schemas)) if len(schemas) == 1 else ""
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, dict):
             raise ValueError("not a tool call")
-        yield item.get("name", ""), item.get("arguments", item.get("parameters", {}))
+        name = only_name if item.keys() == {"arguments"} else item.get("name", "")
+        yield name, item.get("arguments", item.get("parameters", {}))
 
 
 def named_json(call: str) -> Callable[[str, Schemas], _Calls]:

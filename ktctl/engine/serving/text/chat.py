@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ktctl.engine.serving.errors import ApiError, unsupported
+from ktctl.engine.serving.text.calls import Call
 from ktctl.engine.serving.text.dialects import DEEPSEEK_V32, HARMONY, detect
 from ktctl.engine.serving.text.model_files import ModelFiles
 from ktctl.engine.serving.text.replies import END_THINK, THINK, HarmonyParser, ReplyParser, TagParser
@@ -99,20 +100,24 @@ class ChatFormat:
 
     def _variables(self, conversation: Conversation) -> Json:
         variables = dict(conversation.variables)
-        effort = conversation.reasoning_effort
-        has_switch = self._mentions("enable_thinking") or (
-            self._mentions("thinking") and THINK in self._source
-        )
-        if effort == "none" and has_switch:
-            variables["enable_thinking"] = False
-        elif effort not in (None, "none") and self._mentions("reasoning_effort"):
-            variables["reasoning_effort"] = effort
-        elif effort and (effort != "none" or THINK in self._source or self.dialect is HARMONY):
-            raise unsupported(
-                "reasoning_effort", f"this model's chat template has no setting for {effort!r}."
-            )
+        if conversation.reasoning_effort:
+            variables |= self._effort_variables(conversation.reasoning_effort)
         if "enable_thinking" in variables:  # DeepSeek has its own name for the switch
             variables.setdefault("thinking", variables["enable_thinking"])
+        return variables
+
+    def _effort_variables(self, effort: str) -> Json:
+        """A model without levels has one way of reasoning, which then serves for them all."""
+        wanted, has_levels = effort != "none", self._mentions("reasoning_effort")
+        variables = {"reasoning_effort": effort} if wanted and has_levels else {}
+        has_tags = THINK in self._source or END_THINK in self._source
+        if self._mentions("enable_thinking") or (has_tags and self._mentions("thinking")):
+            return variables | {"enable_thinking": wanted}
+        if wanted != (has_tags or has_levels or self.dialect is HARMONY):
+            reason = (
+                "this model does not reason." if wanted else "this model's reasoning cannot be turned off."
+            )
+            raise unsupported("reasoning_effort", reason)
         return variables
 
     def _messages(self, conversation: Conversation) -> list[Json]:
@@ -140,9 +145,9 @@ class ChatFormat:
         if self._history_style:
             return _in_style(message, self._history_style)
         # The template drops earlier calls, so write them as the model did.
-        for call in message.pop("tool_calls"):
-            name, arguments = call["function"]["name"], _as_text(call["function"]["arguments"])
-            message["content"] += self.dialect.write(name, arguments) if self.dialect else name + arguments
+        functions = (call["function"] for call in message.pop("tool_calls"))
+        calls = [Call(function["name"], _as_text(function["arguments"])) for function in functions]
+        message["content"] += self.dialect.write_all(calls) if self.dialect else "".join(map(str, calls))
         return message
 
     @cached_property

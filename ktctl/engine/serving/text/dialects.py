@@ -79,10 +79,11 @@ DIALECTS = (
     Dialect(
         "Qwen3-Coder",
         signs=("<tool_call>", "<function=", "<parameter="),
-        openers=("<tool_call>",),
+        # After a sentence, Qwen3-Coder often goes straight to the inner tag.
+        openers=("<tool_call>", "<function="),
         closer="</tool_call>",
         read=tagged(
-            rf"<function={_NAME}>(?P<body>.*?)</function>(?=\s*(?:<function=|\Z))",
+            rf"(?:<function=)?{_NAME}>(?P<body>.*?)</function>(?=\s*(?:<function=|\Z))",
             r"<parameter=(?P<key>[^>]*)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
         ),
         example="<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
