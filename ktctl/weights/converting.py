@@ -4,6 +4,7 @@ import shutil
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from secrets import token_hex
@@ -71,6 +72,7 @@ class Converter:
         self._source, self._source_check = source, source_check
         self._conversion, self._encoder, self._progress = conversion, encoder, progress
         self._folder = conversion.folder
+        self._source_stamps: list[tuple[int, ...]] = []
 
     def run(self) -> Conversion:
         parts = self._encoder.parts()
@@ -139,7 +141,12 @@ class Converter:
         source = self._source
         if source.repo or not (source.folder and source.shards):
             return
-        if checkpoint_identity(source.folder, (shard.name for shard in source.shards)) != source.identity:
+        names = [shard.name for shard in source.shards]
+        stamps = [_stamp(source.folder / name) for name in names]
+        if stamps == self._source_stamps:  # the identity reads from every shard
+            return
+        self._source_stamps = stamps
+        if checkpoint_identity(source.folder, names) != source.identity:
             raise KtctlError(SOURCE_CHANGED.finding(f"{source.folder} changed while it was being converted."))
 
     def _finish(self, written: Mapping[Part, Path]) -> None:
@@ -163,6 +170,14 @@ class Converter:
             kept = {name: record for name, record in self._conversion.parts.items() if name not in names}
             self._conversion = replace(self._conversion, parts=kept)
             self._conversion.save()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file is written, replaced or removed."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ()
 
 
 class _Share(Stage):
