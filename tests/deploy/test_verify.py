@@ -32,7 +32,19 @@ def examine(faults, depth=Depth.FULL, **plan):
         return verify(subject, depth, Progress()), server.requests
 
 
-@pytest.mark.parametrize("faults", [{}, {"thinks": True}, {"forgets": ["France", "Japan"]}])
+@pytest.mark.parametrize(
+    "faults",
+    [
+        {},
+        {"forgets": ["France", "Japan"]},
+        {"thinks": 200},
+        {"thinks": 200, "thinks_aloud": True},
+        {"thinks": 5000},
+        {"system_tokens": 1000},
+        {"ends_at_once": True},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("plan", [{}, {"uncached_options": {}, "flush_path": "/flush_cache"}])
 def test_a_healthy_server_passes_every_check(faults, plan):
     report, _ = examine(faults, **plan)
@@ -44,6 +56,8 @@ def test_a_healthy_server_passes_every_check(faults, plan):
     ("faults", "check", "finding"),
     [
         ({"babbles": True}, "known-answer", "wrong-answer"),
+        ({"babbles": True, "thinks": 5000}, "known-answer", "wrong-answer"),
+        ({"thinks": 5000, "thinks_aloud": True}, "known-answer", "wrong-answer"),
         ({"says": "A comparison of 120"}, "known-answer", "wrong-answer"),
         ({"forgets": ["Japan", "Romeo", "relativity"]}, "knowledge", "wrong-answer"),
         ({"nan": True}, "finite-logprobs", "logprobs-not-finite"),
@@ -51,6 +65,7 @@ def test_a_healthy_server_passes_every_check(faults, plan):
         ({"wrong_after_long": True}, "shorter-after-longer", "wrong-after-long-prompt"),
         ({"babbles_beyond": 600}, "known-answer-long", "wrong-on-long-prompts"),
         ({"babbles_beyond": 3000}, "full-context", "wrong-on-long-prompts"),
+        ({"babbles_beyond": 3000, "thinks": 200}, "full-context", "wrong-on-long-prompts"),
         ({"context": 2048}, "full-context", "context-not-served"),
         ({"tools": "unparsed"}, "tool-call", "tool-call-broken"),
         ({"tools": "malformed"}, "tool-call", "tool-call-broken"),
@@ -120,4 +135,5 @@ def test_a_tipped_near_tie_is_agreement_and_a_changed_mind_is_not():
 
 
 def test_no_prompt_gives_an_answer_away():
-    assert not [question for question in QUESTIONS if question.answered_by(filler(50_000) + question.text)]
+    for question in QUESTIONS:
+        assert not question.answered_by(f"{filler(50_000)} {question.text} {question.opening}")

@@ -50,6 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length") or 0)) or "{}")
         server.requests.append((self.path, body))
         prompt = body.get("prompt") or " ".join(message["content"] for message in body.get("messages", ()))
+        system_tokens = self.faults.get("system_tokens", 0) if "messages" in body else 0
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             self.refuse(401, "Invalid API Key")
         elif self.path == "/flush_cache":
@@ -59,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             os.kill(os.getpid(), signal.SIGKILL)
         elif self.faults.get("hang_on_request"):
             time.sleep(600)
-        elif len(prompt) // 4 > self.faults.get("context", server.context):
+        elif len(prompt) // 4 + system_tokens > self.faults.get("context", server.context):
             self.refuse(400, "the request exceeds the available context size")
         elif "tools" in body and self.faults.get("tools") == "unsupported":
             self.refuse(400, "no tools")
@@ -75,15 +76,17 @@ class _Handler(BaseHTTPRequestHandler):
         cached = len(shorter) // 4 if reuses and longer.startswith(shorter) else 0
         server.cached = prompt
         if "logprobs" in body:
-            choices = self.sample(prompt, cached)
+            silent = self.faults.get("ends_at_once") and not body.get("ignore_eos")
+            choices = [] if silent else self.sample(prompt, cached)
         else:
             deltas = self.call_tool(body) if "tools" in body else self.know(prompt, body)
-            choices = [{"delta": delta} for delta in deltas]
+            choices = [{"delta": delta} for delta in deltas[: body.get("max_tokens")]]
         usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": len(choices)}
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
         events = [{"choices": [choice]} for choice in choices]
         if not self.faults.get("breaks_off"):
-            events += [{"choices": [{"finish_reason": "stop"}]}, {"choices": [], "usage": usage}]
+            ending = "length" if len(choices) >= body.get("max_tokens", 1e9) else "stop"
+            events += [{"choices": [{"finish_reason": ending}]}, {"choices": [], "usage": usage}]
         self.send_response(200)
         self.end_headers()
         self.wfile.write("".join(f": ping\n\ndata: {json.dumps(event)}\n\n" for event in events).encode())
@@ -114,7 +117,8 @@ class _Handler(BaseHTTPRequestHandler):
         babbles = faults.get("babbles") or len(prompt) // 4 > faults.get("babbles_beyond", 1e9)
         turns = f"That makes {len(body.get('messages', ()))}."
         text = faults.get("says") or ("the the the" if babbles else known[0] if known else turns)
-        thoughts = [{"reasoning_content": "Let me think."}] if faults.get("thinks") else []
+        field = "content" if faults.get("thinks_aloud") else "reasoning_content"
+        thoughts = [{field: "Hm. "}] * faults.get("thinks", 0) if "messages" in body else []
         return [*thoughts, {"content": text[:2]}, {"content": text[2:]}]
 
     def call_tool(self, body):

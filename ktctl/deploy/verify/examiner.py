@@ -12,7 +12,7 @@ from ktctl.findings import Finding
 SAMPLE_TOKENS = 12
 _SHORT_PROMPT_CHARACTERS = 150
 _ALTERNATIVES = 5
-_THINKING_TOKENS = 512  # a reasoning model names the answer well within these
+_THINKING_TOKENS = 512  # a reasoning model nearly always names the answer within these
 _TEMPLATE_TOKENS = 128  # room for a chat template, a question and a short answer
 
 
@@ -63,8 +63,14 @@ class Examiner:
     def sample(self, filler: str, *, cached: bool = False) -> Reply:
         """A few greedy tokens after `filler`. What follows is open, so the probabilities are telling."""
         options = {} if cached else self._bypass_cache()
+        # A chat model may take plain text as finished, and two empty answers would always agree.
         reply = self.subject.client.complete(
-            filler, max_tokens=SAMPLE_TOKENS, temperature=0, logprobs=_ALTERNATIVES, **options
+            filler,
+            max_tokens=SAMPLE_TOKENS,
+            ignore_eos=True,
+            temperature=0,
+            logprobs=_ALTERNATIVES,
+            **options,
         )
         # Some backends always keep the token that begins a text.
         self.cache_interfered |= not cached and reply.cached_tokens > max(1, reply.prompt_tokens // 10)
@@ -89,13 +95,21 @@ class Examiner:
         client = self.subject.client
         text = f"{after}\n\n{question.text}".lstrip()
         left = self.subject.context - len(after) / self._characters_per_token
-        options = {"max_tokens": max(1, min(_THINKING_TOKENS, int(left) // 2)), "temperature": 0}
+        limit = max(1, min(_THINKING_TOKENS, int(left) // 2))
         try:
-            reply = client.chat([{"role": "user", "content": text}], settled, **options)
+            reply = client.chat([{"role": "user", "content": text}], settled, max_tokens=limit, temperature=0)
         except RefusedError as refusal:
-            if "template" not in str(refusal).lower():
+            # It has no chat template, or one whose system prompt leaves no room after a long text.
+            if not ("template" in str(refusal).lower() or (after and refusal.is_bad_request)):
                 raise
-            reply = client.complete(f"{text}\nAnswer:", settled, **options)
+        else:
+            # Not every server marks thinking as such, and a long text may leave little room for it.
+            thinking = reply.reasoning or (after and limit < _THINKING_TOKENS)
+            if settled(reply) or not (thinking and reply.finish_reason == "length"):
+                return question.answered_by(said(reply)), said(reply)
+        # Ending a sentence takes neither a template nor any thinking.
+        sentence = f"{text}\nAnswer: {question.opening}"
+        reply = client.complete(sentence, settled, max_tokens=min(limit, SAMPLE_TOKENS), temperature=0)
         return question.answered_by(said(reply)), said(reply)
 
     def _bypass_cache(self) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Question:
     text: str
+    opening: str  # of a sentence that the answer ends
     answer: str
     also: str = ""  # other ways to write the answer, as a pattern
 
@@ -19,11 +20,13 @@ class Question:
 # Plain recall, which survives four bits in a model of a billion weights; "the day after Monday" does not.
 # No question holds its own answer, so a model that only echoes fails.
 QUESTIONS = (
-    Question("What is the capital of France? Answer in one word.", "Paris"),
-    Question("Who wrote Romeo and Juliet? Answer with the name.", "Shakespeare"),
-    Question("What is 7 + 5? Answer with the number.", "12", "twelve"),
-    Question("What is the capital of Japan? Answer in one word.", "Tokyo"),
-    Question("Who developed the theory of relativity? Answer with the name.", "Einstein"),
+    Question("What is the capital of France? Answer in one word.", "The capital of France is", "Paris"),
+    Question("Who wrote Romeo and Juliet? Answer with the name.", "It was written by", "Shakespeare"),
+    Question("What is 7 + 5? Answer with the number.", "7 + 5 =", "12", "twelve"),
+    Question("What is the capital of Japan? Answer in one word.", "The capital of Japan is", "Tokyo"),
+    Question(
+        "Who developed the theory of relativity? Answer with the name.", "It was developed by", "Einstein"
+    ),
 )
 
 # Unrelated subjects in ever new combinations, so that a long prompt visits most experts.

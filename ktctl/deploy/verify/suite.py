@@ -64,7 +64,7 @@ class Report:
         """What the quick checks showed, in a few words."""
         passed = {outcome.id: outcome.detail for outcome in self.checks if outcome.status == "passed"}
         parts = [passed.get("known-answer"), "repeatable" if "repeatable" in passed else None]
-        return "; ".join(filter(None, parts))
+        return "; ".join(filter(None, parts)) or "it answers"
 
     def to_json(self) -> dict[str, Any]:
         checks = [asdict(outcome) for outcome in self.checks]

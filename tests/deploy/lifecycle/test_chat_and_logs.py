@@ -16,7 +16,7 @@ def test_chat(running, monkeypatch):
 
     running.misbehave(thinks=True)
     thoughtful = ktctl("chat", "demo", "The capital of France?")
-    assert (thoughtful.stdout, thoughtful.stderr.strip()) == ("Paris\n", "Let me think.")
+    assert (thoughtful.stdout, thoughtful.stderr.strip()) == ("Paris\n", "Hm.")
     assert finding_ids(ktctl("chat", "demo", "long " * 5000, "--json")) == ["request-refused"]
     running.misbehave(breaks_off=True)
     assert finding_ids(ktctl("chat", "demo", "Hi", "--json")) == ["server-unreachable"]
