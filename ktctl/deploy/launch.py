@@ -23,7 +23,7 @@ from ktctl.deploy.server import Server, read_api_key, running_servers
 from ktctl.deploy.settings import resolved_settings
 from ktctl.deploy.state import Deployment, Endpoint, Run, holding_lock
 from ktctl.deploy.watchdog import Watchdog
-from ktctl.doctor.port import check_port
+from ktctl.doctor.port import PORT_IN_USE, check_port
 from ktctl.findings import KtctlError, has_errors
 from ktctl.planner.plan import Plan
 from ktctl.planner.secrets import is_secret
@@ -40,8 +40,12 @@ _FASTEST_POLL_SECONDS = 0.03
 _supervisors: list["subprocess.Popen[bytes]"] = []
 
 
-def require_free_port(host: str, port: int) -> None:
-    if has_errors(findings := check_port(host, port)):
+def require_free_port(host: str, port: int, replaced: Server | None = None) -> None:
+    """The port of the server that is being replaced counts as free."""
+    findings = check_port(host, port)
+    if replaced and replaced.run.endpoint.port == port:
+        findings = [finding for finding in findings if finding.id != PORT_IN_USE.id]
+    if has_errors(findings):
         raise KtctlError(*findings)
 
 
@@ -103,6 +107,11 @@ def wait_until_loaded(server: Server, progress: Progress) -> None:
         stage.detail(f"{format_bytes(server.usage().resident_bytes)} in RAM")
 
 
+def interpreter_variables(command: Sequence[str]) -> dict[str, str]:
+    """A backend runs in the profile's folder, whose files must not shadow Python's packages."""
+    return {"PYTHONSAFEPATH": "1"} if "-m" in command[:2] else {}
+
+
 def _require_unclaimed_port(plan: Plan) -> None:
     wanted = plan.case.profile.server
     for other in running_servers():
@@ -118,11 +127,10 @@ def _orders(plan: Plan, detached: bool) -> supervisor.Orders:
     environment = {
         **{name: value for name, value in os.environ.items() if not _matches(name, dropped)},
         "PYTHONUNBUFFERED": "1",  # or the lines before a crash are lost
+        **interpreter_variables(planned.command),
         **planned.env,
         processes.RUN_VARIABLE: run_id,
     }
-    if "-m" in planned.command[:2]:
-        environment.setdefault("PYTHONSAFEPATH", "1")  # files beside the profile must not shadow packages
     command = list(planned.command)
     hidden = [
         value for name, value in environment.items() if is_secret(name) and len(value) >= _SHORTEST_SECRET

@@ -54,8 +54,7 @@ def up(profile: Profile, progress: Progress, wishes: Wishes, *, detached: bool) 
         running = planned.running
         if not running:
             clear(deployment, progress)  # what a killed run left behind may still hold the port
-        if not running or running.run.endpoint.port != profile.server.port:
-            require_free_port(profile.server.host, profile.server.port)
+        require_free_port(profile.server.host, profile.server.port, running)
         # A server that systemd did not start is not one that it can look after.
         reusable = not planned.changes and not under_systemd()
         if running and reusable and (report := _recheck(running, profile, progress)):

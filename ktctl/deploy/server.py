@@ -25,7 +25,7 @@ from ktctl.deploy.watchdog import Observation, Watchdog, stall_seconds
 from ktctl.findings import Finding, Kind, KtctlError, Severity, has_errors
 from ktctl.progress import Progress
 
-_DEAF_SECONDS = 5.0
+DEAF_SECONDS = 5.0  # a process that has not responded by then is taken not to be listening
 _DYING_SECONDS = 3.0
 _PLACEHOLDER = re.compile(r"(?<= )(NAME|PROFILE)(?=[ `])")
 _USABLE_KEY = re.compile(r"[!-+\--~]+")  # it travels in a header, and llama.cpp splits it at commas
@@ -105,7 +105,7 @@ class Server:
     def update(self, **fields: Any) -> None:
         self.run = replace(self.run, **fields)
         latest = self.deployment.read_run()
-        if latest and latest.id == self.run.id:
+        if latest and latest.id == self.run.id and latest != self.run:  # a full disk takes no needless write
             self.deployment.write_run(self.run)
 
     def ending(self) -> Exit | None:
@@ -153,19 +153,30 @@ class Server:
                 processes.wait_until_gone([supervisor], 0.2 if at_once else DRAIN_SECONDS)
             finally:  # a second Ctrl-C cuts the wait short
                 processes.kill_all(self.backend_processes())
-            if not processes.wait_until_gone([supervisor], _DEAF_SECONDS):
+            if not processes.wait_until_gone([supervisor], DEAF_SECONDS):
                 processes.kill_all([supervisor])
         processes.kill_all(processes.marked_as(self.run.id))
         if was_alive and self.ending() is None:  # it was ended before it could say so
+            self.record_as_stopped()
+
+    def record_as_stopped(self) -> None:
+        """If a full disk takes no record, the run is forgotten, or `status` would call it lost."""
+        ending = self.ending()
+        if ending and ending.requested:
+            return
+        try:
+            self.deployment.write_exit(Exit(self.run.id, ending.status if ending else None, requested=True))
+        except OSError:
             with suppress(OSError):
-                self.deployment.write_exit(Exit(self.run.id, None, requested=True))
+                self.deployment.run_path.unlink()
 
     def abandon(self, findings: Sequence[Finding]) -> None:
         """Stop a server that is of no use, and remember why."""
         reasons = [finding.to_json() for finding in findings] if self.alive() else []
         try:
             if reasons:
-                self.update(failure=reasons)
+                with suppress(OSError):  # a full disk must not hide the findings
+                    self.update(failure=reasons)
         finally:
             self.stop(at_once=True)
 
@@ -194,7 +205,7 @@ class _SilenceWatch:
         self._called_at = 0.0
 
     def __call__(self) -> None:
-        if self._watchdog is None or time.monotonic() - self._called_at > _DEAF_SECONDS:
+        if self._watchdog is None or time.monotonic() - self._called_at > DEAF_SECONDS:
             self._watchdog = Watchdog(self._server.observe())
         else:
             self._watchdog.observe(self._server.observe())
@@ -204,8 +215,8 @@ class _SilenceWatch:
     def _judge(self, watchdog: Watchdog) -> None:
         if why := watchdog.verdict(may_compute=True):
             raise KtctlError(self._server.stalled(why))
-        idle = watchdog.idle_seconds >= _DEAF_SECONDS
-        if (idle or watchdog.verdict()) and not self._server.healthy(min(_DEAF_SECONDS, stall_seconds())):
+        idle = watchdog.idle_seconds >= DEAF_SECONDS
+        if (idle or watchdog.verdict()) and not self._server.healthy(min(DEAF_SECONDS, stall_seconds())):
             raise KtctlError(self._server.stalled("answers neither a request nor its health check"))
 
 

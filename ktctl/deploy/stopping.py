@@ -9,15 +9,14 @@ from ktctl import files
 from ktctl.deploy import processes
 from ktctl.deploy.log import LogReader
 from ktctl.deploy.notify import notify
-from ktctl.deploy.server import Server, latest_server
-from ktctl.deploy.state import Deployment, Exit
+from ktctl.deploy.server import DEAF_SECONDS, Server, latest_server
+from ktctl.deploy.state import Deployment
 from ktctl.deploy.supervisor import DRAIN_SECONDS
 from ktctl.deploy.watchdog import stall_seconds
 from ktctl.findings import KtctlError
 from ktctl.progress import Progress
 from ktctl.units import format_duration
 
-_DEAF_SECONDS = 5.0
 _HEALTH_CHECKS_PER_STALL = 10
 
 
@@ -44,14 +43,12 @@ def clear(deployment: Deployment, progress: Progress) -> bool:
     was_running = server.alive()
     if was_running:
         with progress.stage(f"Stop {server.name}"):
-            server.stop(at_once=not server.healthy(_DEAF_SECONDS))  # then it has nothing to drain
+            server.stop(at_once=not server.healthy(DEAF_SECONDS))  # then it has nothing to drain
     else:
         server.stop()
-    if server.run.failure:
+    with suppress(OSError):  # a full disk must not keep a server from being stopped
         server.update(failure=[])
-    if not (ending := server.ending()) or not ending.requested:
-        with suppress(OSError):  # a full disk must not keep a server from being stopped
-            deployment.write_exit(Exit(server.run.id, ending.status if ending else None, requested=True))
+    server.record_as_stopped()
     return was_running
 
 
@@ -87,7 +84,7 @@ def _watch(server: Server, show: Callable[[str], None]) -> None:
             if time.monotonic() - asked_at < stall_seconds() / _HEALTH_CHECKS_PER_STALL:
                 continue
             asked_at = time.monotonic()
-            if server.healthy(min(_DEAF_SECONDS, stall_seconds())):
+            if server.healthy(min(DEAF_SECONDS, stall_seconds())):
                 answered_at = asked_at
             elif (silent := time.monotonic() - answered_at) >= stall_seconds():
                 server.abandon([server.stalled(f"has failed its health check for {format_duration(silent)}")])

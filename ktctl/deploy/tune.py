@@ -7,6 +7,7 @@ from typing import Any
 
 from ktctl.deploy import lifecycle
 from ktctl.deploy.climb import Climb, Trial, placement_changes
+from ktctl.deploy.launch import require_free_port
 from ktctl.deploy.server import read_api_key
 from ktctl.deploy.settings import Change
 from ktctl.deploy.state import Deployment
@@ -85,6 +86,7 @@ def tune(profile: Profile, seconds: float, progress: Progress, wishes: lifecycle
     deployment = Deployment(profile.name)
     with deployment.exclusively(progress):
         planned = lifecycle.accepted_plan(profile, progress, wishes)
+        require_free_port(profile.server.host, profile.server.port, planned.running)
         question = f"Stop {profile.name} for about {format_duration(seconds)} to tune it?"
         if planned.running and not progress.confirm(question):
             raise KtctlError(DECLINED.finding(f"{profile.name} was left running, and was not tuned."))

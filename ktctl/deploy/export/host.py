@@ -14,6 +14,7 @@ from ktctl.backends.interface import Backend
 from ktctl.deploy.export import rules
 from ktctl.deploy.export.quoting import dns_label
 from ktctl.deploy.export.rendering import Export, refuse_secret_arguments, render, split_secrets
+from ktctl.deploy.launch import interpreter_variables
 from ktctl.deploy.planning import Planned
 from ktctl.planner.plan import Plan
 from ktctl.weights.locks import USE_LOCK
@@ -34,7 +35,7 @@ def shell_script(plan: Plan) -> Export:
         backend=plan.backend,
         folder=profile.file and profile.file.parent,
         lines=_flag_by_flag(launch.command),
-        variables={"PYTHONSAFEPATH": "1", **variables} if "-m" in launch.command[:2] else variables,
+        variables=interpreter_variables(launch.command) | variables,
         secrets=secrets,
         dropped=_dropped(backend),
         key_source=profile.server.api_key_env,

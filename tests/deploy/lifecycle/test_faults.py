@@ -1,5 +1,6 @@
 """Whatever dies or hangs, the next command resumes or explains."""
 
+import errno
 import json
 import os
 import signal
@@ -150,6 +151,18 @@ def test_a_damaged_record_does_not_strand_its_server(running):
     assert finding_ids(ktctl("status", "--json")) == ["damaged-record"]
     assert_up_recovers(running)
     assert not stranded.alive()
+
+
+def test_a_full_disk_keeps_no_server_from_being_checked_or_stopped(running, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("ktctl.files.write_text", full)
+    assert ktctl("up", running.profile, "-d").status == 0
+    running.server.run.supervisor.signal(signal.SIGKILL)  # as if it could not write its record either
+    wait_for(lambda: not running.server.alive())
+    assert ktctl("down", "demo").status == 0
+    assert ktctl("status", "--json").json["findings"] == []
 
 
 def test_a_newer_record_is_left_alone(running):

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -52,6 +53,18 @@ def test_a_refused_replacement_leaves_the_old_server_running(running):
     running.edit(context=10_000_000)
     assert ktctl("up", running.profile, "-d").status == 1
     assert running.processes() == first
+
+
+def test_an_address_of_another_machine_is_refused_before_the_old_server_stops(running, monkeypatch):
+    def no_such_address(*_):
+        raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
+
+    first = running.processes()
+    running.edit(server={"host": "127.0.0.2", "port": running.port})
+    monkeypatch.setattr(socket.socket, "bind", no_such_address)
+    for command in (("up", "-d"), ("tune",)):
+        assert ktctl(*command, running.profile, "--json").json["findings"][0]["id"] == "address-not-usable"
+        assert running.processes() == first
 
 
 def test_a_taken_port_is_refused_before_anything_starts(site):
