@@ -27,8 +27,10 @@ def compare(config: EngineConfig) -> Iterator[dict[str, Any]]:
     tokens = np.random.default_rng(0).integers(facts.vocab_size, size=sum(_STEPS)).tolist()
     model = _reference(checkpoint, config)
     expected = reference_logits(model, tokens)
+    for parameter in model.parameters():  # not the rotary frequencies, which transformers keeps in float32
+        parameter.data = parameter.data.bfloat16()
     with torch.inference_mode():
-        halved = model.bfloat16()(torch.tensor([tokens], device=model.device)).logits[0].float().cpu().numpy()
+        halved = model(torch.tensor([tokens], device=model.device)).logits[0].float().cpu().numpy()
     yield {"run": "transformers in bfloat16", **_agreement(halved, expected)}
     del model
     for gpu_experts in (0, facts.num_experts // 4, facts.num_experts):
