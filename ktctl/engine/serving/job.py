@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from ktctl.engine.serving.errors import ApiError
+from ktctl.engine.serving.prefixes import shared_length
 from ktctl.engine.serving.sampling import Floats, Sampler, Sampling, Score, score
 from ktctl.engine.serving.text.tokenizer import TextStream, Tokenizer
 
@@ -28,6 +31,11 @@ class Task:
     def scores_prompt(self) -> bool:
         return self.echo and self.top_logprobs is not None
 
+    @property
+    def may_reuse(self) -> bool:
+        """Cached tokens give no logits, so a prompt to be scored runs whole."""
+        return self.reuse_prefix and not self.scores_prompt
+
 
 class Piece(NamedTuple):
     token: int
@@ -44,6 +52,7 @@ class Job:
         """`deliver` gets the job, its new pieces, and whether they are the last."""
         self.task = task
         self.tokens = list(task.prompt)
+        self._prompt = np.array(task.prompt, np.int32)
         self.cache = -1
         self.computed = 0  # how many of `tokens` are in the cache
         self.reused = 0
@@ -72,6 +81,10 @@ class Job:
     def num_allowed(self) -> int:
         """How many more tokens it may generate."""
         return self._max_length - len(self.tokens)
+
+    def reusable_from(self, other: "Job") -> int:
+        """How many tokens of its prompt it could take from `other`, once that has computed them."""
+        return shared_length(self._prompt, other._prompt) if self.task.may_reuse else 0
 
     def logits_needed(self, count: int) -> int:
         """How many rows the next `count` tokens must give."""

@@ -19,17 +19,18 @@ _TRIM_TOKENS = 64
 _REWRITTEN_TOKENS = 8
 
 
+def shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    size = min(first.size, second.size)
+    different = np.flatnonzero(first[:size] != second[:size])
+    return int(different[0]) if different.size else size
+
+
 @dataclass(eq=False)
 class _Prefix:
     cache: int
     tokens: NDArray[np.int32]
     prompt_length: int
     used_at: float
-
-    def shared_with(self, tokens: NDArray[np.int32]) -> int:
-        size = min(self.tokens.size, tokens.size)
-        different = np.flatnonzero(self.tokens[:size] != tokens[:size])
-        return int(different[0]) if different.size else size
 
     def is_continued_by(self, prompt: Sequence[int], shared: int) -> bool:
         """Whether `prompt` is this conversation's next turn, which leaves the old ending useless."""
@@ -71,13 +72,27 @@ class PrefixCache:
             return cache, 0
         return cache, self._runner.copy_prefix(source.cache, cache, min(wanted, source.tokens.size))
 
+    def borrow(
+        self, source: int, length: int, prompt: Sequence[int], running: Sequence[int]
+    ) -> tuple[int, int] | None:
+        """As `claim`, from the first `length` tokens of a running cache. None if a kept one is as good."""
+        wanted, (_, kept) = min(length, len(prompt) - 1), self._best_match(prompt)
+        if wanted <= kept:
+            return None
+        self.make_room([*running, wanted], len(prompt))
+        cache = self._runner.create_cache()
+        if (copied := self._runner.copy_prefix(source, cache, wanted)) > kept:
+            return cache, copied
+        self._runner.release_cache(cache)
+        return None
+
     def keep(self, cache: int, tokens: Sequence[int], prompt_length: int) -> None:
         if not tokens:
             self._runner.release_cache(cache)
             return
         new = _Prefix(cache, np.array(tokens, np.int32), prompt_length, self._clock())
         for prefix in list(self._kept):
-            if prefix.shared_with(new.tokens) == prefix.tokens.size:
+            if shared_length(prefix.tokens, new.tokens) == prefix.tokens.size:
                 self._release(prefix)
         if len(self._kept) == MAX_KEPT:
             self._release(self._victim(len(tokens)))
@@ -95,7 +110,7 @@ class PrefixCache:
 
     def _best_match(self, prompt: Sequence[int]) -> tuple[_Prefix | None, int]:
         tokens = np.array(prompt, np.int32)
-        matches = [(prefix, prefix.shared_with(tokens)) for prefix in reversed(self._kept)]
+        matches = [(prefix, shared_length(prefix.tokens, tokens)) for prefix in reversed(self._kept)]
         return max(matches, key=lambda match: match[1], default=(None, 0))
 
     def _costs_more_to_copy(self, source: _Prefix, length: int, running: Sequence[int]) -> bool:

@@ -26,6 +26,7 @@ _MAX_LOGITS_BYTES = 32 * MIB
 _FLUSH_SECONDS = 0.08
 # Room for this many tokens is made ahead, at the cost of kept prefixes.
 _MAX_DECODE_ROUNDS = 16
+_WORTH_WAITING_TOKENS = 64
 # A batch that takes longer than this, plus a second a token, is taken for a hang.
 _STALL_SECONDS = 300
 
@@ -112,21 +113,37 @@ class Scheduler:
 
     def _next_waiting(self) -> Job | None:
         with self._changed:
-            return self.waiting.popleft() if self.waiting else None
+            job = next((job for job in self.waiting if not self._gains_by_waiting(job)), None)
+            if job:
+                self.waiting.remove(job)
+            return job
+
+    def _gains_by_waiting(self, job: Job) -> bool:
+        """Whether a running job is still computing a long stretch of this one's prompt."""
+        return any(
+            job.reusable_from(other) - other.computed >= _WORTH_WAITING_TOKENS
+            for other in self.running
+            if not other.num_generated
+        )
 
     def _admit(self, job: Job) -> None:
         job.started_at = time.monotonic()
-        # Cached tokens give no logits, so a prompt to be scored runs whole.
-        reuse = job.task.reuse_prefix and not job.task.scores_prompt
-        lengths = [other.computed for other in self.running]
         try:
-            job.cache, job.reused = self.prefixes.claim(job.tokens, lengths, reuse=reuse)
+            job.cache, job.reused = self._find_cache(job)
         except BaseException:
             job.finish(stopping())
             raise
         job.computed = job.reused
         self.totals.reused_tokens += job.reused
         self.running.append(job)
+
+    def _find_cache(self, job: Job) -> tuple[int, int]:
+        """A cache for the job, and how many of its tokens are already in it."""
+        lengths = [other.computed for other in self.running]
+        offers = [(min(job.reusable_from(other), other.computed), other.cache) for other in self.running]
+        length, source = max(offers, default=(0, -1))
+        borrowed = self.prefixes.borrow(source, length, job.tokens, lengths) if length else None
+        return borrowed or self.prefixes.claim(job.tokens, lengths, reuse=job.task.may_reuse)
 
     def _next_batch(self) -> dict[Job, int]:
         """How many tokens each job runs. Least work first: decoding and short prompts never wait long."""

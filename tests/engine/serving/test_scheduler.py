@@ -95,6 +95,32 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     assert (short.finish_reason, long.computed) == ("length", 3)
 
 
+def test_jobs_that_run_together_compute_their_common_start_once_and_hold_up_no_other():
+    bench = Bench(concurrency=4, chunk_size=128)
+    agents = [bench.submit(text(0, 300) + text(number, 10), 5) for number in (1, 2, 3)]
+    other = bench.submit(text(4, 5), 1)
+    bench.scheduler.step()
+    assert other.finish_reason == "length"
+    bench.drain()
+    assert [job.reused for job in agents] == [0, 251, 251]
+    assert [1, 1, 1] in bench.runner.batches
+
+
+def test_a_job_reuses_the_prompt_of_one_that_is_decoding():
+    bench = Bench(concurrency=2)
+    bench.submit(text(0, 100), 50)
+    bench.scheduler.step()
+    assert bench.run(text(0, 100)).reused == 99
+
+
+def test_tokens_are_handed_over_while_a_job_is_decoding():
+    bench = Bench()
+    job = bench.submit(text(0, 5), 100)
+    for _ in range(3):
+        bench.scheduler.step()
+    assert 1 < len(bench.delivered[job]) < job.num_generated < 100
+
+
 @pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize("shared", [0, 30])
 def test_no_number_of_side_requests_costs_a_long_conversation_a_token(recurrent, shared):
