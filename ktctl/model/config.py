@@ -108,7 +108,7 @@ def _language_model(top: Settings) -> Settings:
 
 def _moe_layers(config: Settings, family: str) -> list[bool]:
     """Whether each layer has routed experts. Refuses a model with none."""
-    num_experts = config.count(*_EXPERT_COUNT_KEYS)
+    num_experts = config.count(*_EXPERT_COUNT_KEYS) if config.flag("is_moe", default=True) else 0
     if (num_experts or config.flag("ffn_config")) and any(key in config.values for key in _FOREIGN_KEYS):
         message = f"{config.origin} is a {family} model, whose layers ktctl cannot size."
         raise KtctlError(UNKNOWN_SHAPE.finding(message))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -179,7 +180,7 @@ class ModelFacts:
     def num_layers(self) -> int:
         return len(self.layers)
 
-    @property
+    @cached_property
     def moe_layers(self) -> tuple[int, ...]:
         return tuple(index for index, layer in enumerate(self.layers) if layer.moe)
 
@@ -190,11 +191,12 @@ class ModelFacts:
 
     @property
     def active_parameters(self) -> int:
-        """All but the experts that a token is not routed to."""
-        idle_experts = self.num_experts - self.experts_per_token
-        return self.parameters.total - self.parameters.routed_experts * idle_experts // self.num_experts
+        """The weights that multiply a token. The input embeddings are only looked up."""
+        counts = self.parameters
+        routed = counts.routed_experts * self.experts_per_token // self.num_experts
+        return routed + counts.dense_layers + (counts.head or counts.embeddings)
 
-    @property
+    @cached_property
     def kv_bytes_per_token(self) -> int:
         """What one token takes in all layers, while it is inside every window."""
         return sum(layer.kv_bytes + layer.index_bytes for layer in self.layers)
@@ -206,7 +208,7 @@ class ModelFacts:
             for layer in self.layers
         )
 
-    @property
+    @cached_property
     def state_bytes(self) -> int:
         """The recurrent state of one request."""
         return sum(layer.state_bytes for layer in self.layers)

@@ -15,6 +15,7 @@ from ktctl.model.catalogue import describe_or_recall, entries, find
         ("deepseek-ai/DeepSeek-V3.2", 671, 37, Format.FP8_BLOCK),
         ("deepseek-ai/DeepSeek-V4-Flash", 284, 13, Format.MXFP4),
         ("meta-llama/Llama-4-Scout-17B-16E-Instruct", 109, 17, Format.BF16),
+        ("openai/gpt-oss-20b", 21, 3.6, Format.MXFP4),
         ("moonshotai/Kimi-K2.5", 1026, 32, Format.COMPRESSED_INT4),
         ("unsloth/DeepSeek-R1-GGUF", 671, 37, Format.GGUF),
         ("zai-org/GLM-5-FP8", 744, 40, Format.FP8_BLOCK),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ktctl.findings import KtctlError
 from ktctl.model import Attention, Format, facts_from_config
 from tests.support.checkpoints import FAMILIES, tensor_shapes, tiny_config
+from tests.support.fuzzing import fuzzer
 from tests.support.quantizers import QUANTIZERS
 from tests.support.refusals import refused
 
@@ -99,7 +100,7 @@ def test_real_shapes_count_exactly(config, elements, kv_bytes):
 
 
 def test_active_and_unserved_parameters():
-    assert round(facts_from_config(QWEN3).active_parameters / 1e7) == 335
+    assert round(facts_from_config(QWEN3).active_parameters / 1e7) == 304
     assert round(facts_from_config(GLM_5).parameters.total / 1e9) == 744
 
 
@@ -219,6 +220,7 @@ JSON = st.recursive(
 )
 
 
+@fuzzer(100)
 @given(st.sampled_from([GLM_5, GLM_FLASH, QWEN3_NEXT, SCOUT, V4_FLASH]), st.data())
 def test_no_value_gives_anything_but_facts_or_a_finding(config, data):
     keys = [*config, "layer_types", "rope_scaling", "text_config", "quantization_config", "moe_layer_freq"]

@@ -14,6 +14,7 @@ from ktctl.model.inspect import check_files
 from ktctl.model.layout import INDEX
 from ktctl.model.safetensors import parse_header
 from ktctl.weights.checkpoint import Checkpoint
+from tests.support import fuzzing
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ggufs import write_gguf
 from tests.support.refusals import refused
@@ -93,13 +94,14 @@ def test_a_tensor_type_of_a_fork_is_sized_by_its_room():
 def mutations(data, places):
     """KTCTL_FUZZ_RUNS sets how many."""
     chance = random.Random(0)
-    for _ in range(int(os.environ.get("KTCTL_FUZZ_RUNS", 1000))):
+    for _ in range(fuzzing.runs(1000)):
         changed = bytearray(data)
         for _ in range(chance.randint(1, 3)):
             changed[chance.choice(places)] = chance.choice([0, 1, 255, *b'9-"[{', chance.randrange(256)])
         yield bytes(changed)
 
 
+@pytest.mark.fuzz
 def test_fuzzed_safetensors_stay_inside_the_file():
     data = safetensors(
         {"__metadata__": {"a": "b"}, "x": tensor(0, 8, [2, 2], "F16"), "y": tensor(8, 9)}, bytes(9)
@@ -113,6 +115,7 @@ def test_fuzzed_safetensors_stay_inside_the_file():
     assert accepted
 
 
+@pytest.mark.fuzz
 def test_fuzzed_gguf_gives_facts_or_a_finding(tmp_path):
     data = write_gguf(tmp_path / "m.gguf").read_bytes()
     tensors = data.index(b"token_embd")

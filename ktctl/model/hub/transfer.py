@@ -1,7 +1,7 @@
 """Fetching one file into the Hugging Face cache, under the library's own locks and in its layout.
 
-`hf_hub_download` starts a file again after a kill and checks only its length. This resumes, and checks
-the SHA-256 before the file gets its name.
+`hf_hub_download` (2.8) writes to a new random name each time, so a killed file starts again, and it checks
+only the length. This resumes, and checks the SHA-256 before the file gets its name.
 """
 
 import hashlib
