@@ -38,7 +38,7 @@ PRIORS = {
     "link_share": 0.6,
 }
 # llama.cpp's expert matmul does about 40 GOP/s a core on granite's small experts.
-BACKEND_PRIORS = {"llama.cpp": {"int8_gflops": 50, "float_gflops": 35}}
+BACKEND_PRIORS = {"llama.cpp": {"int8_gflops": 50, "float_gflops": 35}, "ktransformers": {"amd_bf16_gain": 2}}
 PRIOR_WEIGHT = 0.2  # doubling a constant costs as much as missing one measurement by 15%
 OUTLIER_SCALE = 0.15  # misses beyond this count linearly
 RANGE_COVERAGE = 0.8
@@ -128,12 +128,17 @@ def measurements(row: Mapping[str, Any], plan: Plan) -> Iterator[Measurement]:
         yield Measurement(row["id"], plan.backend, plan.timing, longer["prefill_tok_s"], longer["tokens"])
 
 
+def priors_of(backend: str) -> dict[str, float]:
+    return {**PRIORS, **BACKEND_PRIORS[backend]}
+
+
 def fit(backend: str, data: Sequence[Measurement]) -> SpeedConstants:
-    priors = np.array(list((PRIORS | BACKEND_PRIORS.get(backend, {})).values()))
-    limits = [math.log(1 / prior) if name.endswith("_share") else np.inf for name, prior in PRIORS.items()]
+    named = priors_of(backend)
+    priors = np.array(list(named.values()))
+    limits = [math.log(1 / prior) if name.endswith("_share") else np.inf for name, prior in named.items()]
 
     def constants(steps: np.ndarray) -> SpeedConstants:
-        return replace(FITTED[backend], **dict(zip(PRIORS, priors * np.exp(steps), strict=True)))
+        return replace(FITTED[backend], **dict(zip(named, priors * np.exp(steps), strict=True)))
 
     def residuals(steps: np.ndarray) -> list[float]:
         trial = constants(steps)
@@ -141,7 +146,7 @@ def fit(backend: str, data: Sequence[Measurement]) -> SpeedConstants:
         misses = [each.miss(trial) * (0.4 if each.prompt_tokens else 1) for each in data]
         return [*misses, *(PRIOR_WEIGHT * steps)]
 
-    start = np.zeros(len(PRIORS))
+    start = np.zeros(len(named))
     return constants(
         least_squares(residuals, start, bounds=(-np.inf, limits), loss="soft_l1", f_scale=OUTLIER_SCALE).x
     )
@@ -162,7 +167,10 @@ def report_speed(data: Sequence[Measurement]) -> None:
         own = [each for each in data if each.backend == backend]
         misses += left_out_misses(backend, own)
         constants = fit(backend, own)
-        print(f"{backend}: " + ", ".join(f"{name}={getattr(constants, name):.3g}" for name in PRIORS))
+        print(
+            f"{backend}: "
+            + ", ".join(f"{name}={getattr(constants, name):.3g}" for name in priors_of(backend))
+        )
     for label, is_prefill in (("decode", False), ("prefill", True)):
         chosen = [(each, miss) for each, miss in misses if bool(each.prompt_tokens) == is_prefill]
         print(f"\n{label}, each deployment left out of its own fit")

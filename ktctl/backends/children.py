@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from ktctl.findings import Finding, KtctlError, Rule
 
 _KEPT_LINES = 2000
@@ -53,13 +55,25 @@ def run_child(
             lines = _follow(child, on_line)
             status = child.wait()
         except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+            _kill_tree(child.pid)
             raise
     if status:
         ending = f"by a signal ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
         message = f"{doing} failed: {Path(command[0]).name} ended {ending}."
         raise ChildError(rule.finding(message, evidence=lines[-_EVIDENCE_LINES:]), "\n".join(lines), status)
+
+
+def _kill_tree(pid: int) -> None:
+    """Its process group, and the descendants that have left it, as each of Ninja's jobs does."""
+    descendants = []
+    with suppress(psutil.Error, ProcessLookupError):
+        os.killpg(pid, signal.SIGSTOP)  # so that it starts no more
+        descendants = psutil.Process(pid).children(recursive=True)
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    for process in descendants:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _follow(child: subprocess.Popen[str], on_line: Callable[[str], None] | None) -> list[str]:

@@ -68,7 +68,7 @@ class Backend(ABC):
     dropped_variables: ClassVar[Sequence[str]]
 
     @abstractmethod
-    def expected_runtime(self, profile: Profile) -> Runtime:
+    def expected_runtime(self, profile: Profile, machine: Machine) -> Runtime:
         """The runtime that the profile would get on a machine that cannot be looked at."""
 
     @abstractmethod

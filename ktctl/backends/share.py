@@ -1,10 +1,12 @@
 """The part of a machine that one deployment may use: its `resources`, less what others have taken."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
+from operator import itemgetter
 
 from ktctl.backends.inventory import Holding, Inventory
 from ktctl.engine.config import Pool
@@ -16,6 +18,7 @@ from ktctl.units import GIB, MIB
 _SYSTEM_RAM_SHARE = 0.02
 _SYSTEM_RAM_LIMIT = 8 * GIB
 _DRIVER_VRAM = 384 * MIB
+_OTHER_MAKERS = re.compile(r"\b(amd|radeon|instinct|rx ?\d+|mi\d+x?|intel|arc|apple)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class NodeShare:
 class GpuShare:
     gpu: Gpu
     memory_bytes: int
+
+    @property
+    def runs_cuda(self) -> bool:
+        """A machine file need not state the compute capability, and then the name decides."""
+        return bool(self.gpu.compute_capability) or not _OTHER_MAKERS.search(self.gpu.name)
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ def _cpus_by_preference(node: NodeShare) -> list[tuple[int, int]]:
         for core in node.cores
         for sibling, cpu in enumerate(core.cpus)
     )
-    return sorted(ranked)
+    return sorted(ranked, key=itemgetter(0))
 
 
 def share_of(machine: Machine, resources: Resources, inventory: Inventory) -> Share:
@@ -144,7 +152,9 @@ def _node_share(node: NumaNode, busy: set[int], own: Holding, others: Sequence[H
         _less_system(node.memory_bytes) - sum(other.node_bytes.get(node.id, 0) for other in others),
     )
     cores = [core for core in node.cores if busy.isdisjoint(core.cpus)]
-    return NodeShare(node.id, tuple(sorted(cores, key=lambda core: core.kind != "performance")), max(0, free))
+    # A running deployment stays on its cores, so that a neighbour's leaving does not restart it.
+    cores.sort(key=lambda core: (core.kind != "performance", core.cpus[0] not in own.cpus))
+    return NodeShare(node.id, tuple(cores), max(0, free))
 
 
 def _gpu_share(gpu: Gpu, resources: Resources, own: Holding, others: Sequence[Holding]) -> GpuShare:

@@ -14,6 +14,7 @@ class SpeedConstants:
     link_share: float  # of the PCIe rate, when experts stream to a GPU
     amx_int8_gflops: float = 0
     amx_float_gflops: float = 0
+    amd_bf16_gain: float = 1  # on `float_gflops`, for kernels built on the AVX-512 BF16 dot product
     further_socket_share: float = 1  # what each socket after the first adds to the bandwidth
     decode_spread: float = 1.4  # a range runs from the prediction over this to the prediction times this
     prefill_spread: float = 1.8
@@ -27,8 +28,9 @@ FITTED = {
         cpu_layer_us=80,
         gpu_layer_us=97,
         int8_gflops=91,
-        float_gflops=25,
-        link_share=0.47,
+        float_gflops=20,
+        link_share=0.48,
+        amd_bf16_gain=3,
         amx_int8_gflops=400,
         amx_float_gflops=240,
         further_socket_share=0.21,

@@ -1,12 +1,12 @@
 """One placement, priced and checked."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ktctl.backends.interface import Backend, Case
-from ktctl.backends.ledger import Ledger
+from ktctl.backends.ledger import Item, Ledger
 from ktctl.backends.placement import Method, Placement
 from ktctl.engine.config import Pool
 from ktctl.findings import Finding, Severity, has_errors
@@ -14,9 +14,11 @@ from ktctl.planner import checks, rules
 from ktctl.planner.capacity import Demand, demands, shortage_findings
 from ktctl.planner.rates import CpuRates, cpu_rates, gpu_rates
 from ktctl.planner.speed import Shape, Timing
+from ktctl.units import MIB
 
 # Placements are compared by the time of a request like this, cut to the context.
 _PROMPT_TOKENS, _REPLY_TOKENS = 8192, 1024
+_SUPERVISOR = Item("ktctl's supervisor", 21 * MIB)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,8 @@ class Attempt:
 
     @cached_property
     def ledger(self) -> Ledger:
-        return self.problem.backend.ledger(self.problem.case, self.placement)
+        ledger = self.problem.backend.ledger(self.problem.case, self.placement)
+        return replace(ledger, ram=[*ledger.ram, _SUPERVISOR])
 
     @cached_property
     def shortages(self) -> list[Demand]:

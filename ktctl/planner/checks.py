@@ -1,6 +1,7 @@
 """The general rules, applied."""
 
 import ipaddress
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
@@ -9,11 +10,14 @@ from ktctl.backends.placement import Placement
 from ktctl.findings import Finding, Severity
 from ktctl.planner import rules
 
+_TOKENIZER_FILE = re.compile(r"(tokenizer|tekken|vocab)\.\w+|.+\.(model|tiktoken)")
+
 
 def check_profile(case: Case) -> Iterator[Finding]:
     """What no backend or placement can cure."""
     profile, limit = case.profile, case.model.max_context
     yield from _check_resources(case)
+    yield from _check_tokenizer(case)
     if profile.context and profile.context > limit:
         message = f"context {profile.context} is beyond the model's limit of {limit}."
         yield rules.CONTEXT_TOO_LONG.finding(message, changes={"context": limit})
@@ -27,8 +31,21 @@ def check_profile(case: Case) -> Iterator[Finding]:
         message = f"The deployment {ports[server.port]} listens on port {server.port}."
         yield rules.PORT_CLAIMED.finding(message, changes={"server.port": free})
     if case.share.crowded:
-        names = ", ".join(other.name for other in case.inventory.others)
-        yield rules.CORES_TAKEN.finding(f"Every core is already in use by {names}, and will be shared.")
+        yield _cores_taken(case)
+    if "CUDA_VISIBLE_DEVICES" in profile.env and case.share.gpus:
+        yield rules.GPUS_IN_ENV.finding()
+
+
+def _cores_taken(case: Case) -> Finding:
+    names = [other.name for other in case.inventory.others]
+    each = max(1, len(case.share.cores) // (len(names) + 1))
+    split = (
+        "its own resources.numa_nodes" if len(case.share.nodes) > len(names) else f"placement.threads: {each}"
+    )
+    return rules.CORES_TAKEN.finding(
+        f"Every core is already in use by {', '.join(names)}, and will be shared.",
+        fix=f"Give each profile {split}, and run `ktctl up` on {', '.join(names)} and then on this one.",
+    )
 
 
 def is_loopback(host: str) -> bool:
@@ -36,6 +53,16 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _check_tokenizer(case: Case) -> Iterator[Finding]:
+    """A GGUF holds its own, and a config.json alone is enough to plan."""
+    source = case.model.source
+    if source.repo or case.model.gguf or case.profile.weights.path:
+        return
+    has_weights = any(shard.present for shard in source.shards)
+    if has_weights and not any(_TOKENIZER_FILE.fullmatch(file.name) for file in source.support_files):
+        yield rules.TOKENIZER_MISSING.finding(f"{source.name} has weights but no tokenizer.")
 
 
 def _check_resources(case: Case) -> Iterator[Finding]:
@@ -100,6 +127,9 @@ def check_placement(case: Case, placement: Placement) -> Iterator[Finding]:
     if placement.threads < placement.threadpools:
         message = f"{placement.threadpools} pools cannot share {placement.threads} threads."
         yield rules.TOO_FEW_THREADS.finding(message)
+    if (threshold := placement.gpu_prefill_threshold) > placement.chunk_size:
+        message = f"gpu_prefill_threshold {threshold} never fires: a chunk has {placement.chunk_size} tokens."
+        yield rules.THRESHOLD_ABOVE_CHUNK.finding(message)
     cpus = min(share.logical_cpus, case.machine.cpu.quota or share.logical_cpus)
     if placement.threads > max(1, cpus):
         yield rules.TOO_MANY_THREADS.finding(f"{placement.threads} threads would share {cpus:g} CPUs.")

@@ -37,13 +37,21 @@ def by_preference(methods: Iterable[Method], goal: Goal) -> list[Method]:
 
 def rank_backends(attempts: Sequence[Attempt], goal: Goal) -> list[Attempt]:
     """Each backend's best, which all work; the winner first."""
-    usual_grade = grade(attempts[0].method)
+    usual = attempts[0].method
+
+    def is_worth_its_precision(method: Method) -> bool:
+        """Native weights beat a nearly exact rounding only if they take no more memory."""
+        return grade(method) == 0 and not (is_near_native(usual) and usual.expert_bytes < method.expert_bytes)
 
     def rank(attempt: Attempt) -> tuple[tuple[int, ...], float]:
         method, its_grade = attempt.method, grade(attempt.method)
         quality: dict[Goal, tuple[int, ...]] = {
             "quality": (its_grade,),
-            "balanced": (its_grade == len(_GRADES), its_grade > usual_grade, its_grade > 0),
+            "balanced": (
+                its_grade == len(_GRADES),
+                its_grade > grade(usual),
+                grade(usual) > 0 and not is_worth_its_precision(method),
+            ),
             "speed": (method.expert_bytes < _FOUR_BITS,),
         }
         is_default = attempt.problem.backend.name == DEFAULT_BACKEND

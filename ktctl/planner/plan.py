@@ -88,9 +88,17 @@ class Plan:
     def holding(self) -> Holding:
         """What other plans must leave to this one while it runs."""
         profile, ledger = self.case.profile, self.ledger
-        cpus = sorted({cpu for pool in self.pools for cpu in pool.cpus})
+        cpus = {cpu for pool in self.pools for cpu in pool.cpus}
+        if profile.placement.threads is None:  # cores that `auto` leaves on a busy node feed the workers
+            nodes = [{core.cpus[0] for core in node.cores} for node in self.case.share.nodes]
+            cpus = cpus.union(*(node for node in nodes if node & cpus))
         return Holding(
-            profile.name, ledger.ram_bytes, ledger.node_bytes, ledger.vram_bytes, cpus, profile.server.port
+            profile.name,
+            ledger.ram_bytes,
+            ledger.node_bytes,
+            ledger.vram_bytes,
+            sorted(cpus),
+            profile.server.port,
         )
 
     def with_runtime(self, runtime: Runtime) -> "Plan":

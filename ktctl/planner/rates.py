@@ -29,6 +29,8 @@ _FAST_CORE_READS, _FAST_CORE_ARITHMETIC = 2.5, 1.5
 _HBM_GB_S = {8.0: 1900, 9.0: 3350, 10.0: 8000}  # by compute capability
 _GDDR_GB_S_PER_GIB, _GDDR_LIMIT_GB_S, _GDDR7_LIMIT_GB_S = 40, 950, 1790
 _PCIE3_LANE_GB_S = 0.985
+_NVLINK_GB_S = 150  # taken to join the cards that have HBM
+_PEER_SHARE = 0.5  # the others exchange data through the host
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class CpuRates:
     multiplying_cores: float  # the same on many
     sockets: int
     has_amx: bool
+    has_fast_bf16: bool  # AMD's AVX-512 BF16 dot product has several times the throughput of Intel's
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class GpuRates:
 
     memory_bytes_s: float
     link_bytes_s: float
+    peer_bytes_s: float  # to the other GPUs
 
 
 def memory_gb_s(machine: Machine) -> float:
@@ -89,13 +93,16 @@ def cpu_rates(machine: Machine, pools: Sequence[Pool]) -> CpuRates:
         multiplying_cores=cores * vector_share * (_FAST_CORE_ARITHMETIC if is_fast else 1),
         sockets=len(sockets),
         has_amx="amx_int8" in machine.cpu.isa,
+        has_fast_bf16=bool(is_fast) and "avx512_bf16" in machine.cpu.isa,
     )
 
 
 def gpu_rates(gpus: Sequence[Gpu]) -> GpuRates:
+    link = _link_gb_s(gpus[0])
     return GpuRates(
         memory_bytes_s=GIGA * len(gpus) / sum(1 / _vram_gb_s(gpu) for gpu in gpus),
-        link_bytes_s=GIGA * _link_gb_s(gpus[0]),
+        link_bytes_s=GIGA * link,
+        peer_bytes_s=GIGA * (_NVLINK_GB_S if gpus[0].compute_capability in _HBM_GB_S else link * _PEER_SHARE),
     )
 
 

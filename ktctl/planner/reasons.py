@@ -81,7 +81,7 @@ def _context(chosen: Attempt) -> str:
 def _method(solver: Solver, chosen: Attempt) -> str:
     problem, method, goal = chosen.problem, chosen.method, solver.profile.goal
     if not chosen.ok or "method" in problem.pins:
-        return "The smallest that this backend can use."
+        return "The one that comes nearest to working."
     offered = problem.backend.methods(problem.case)
     preferred = goals.by_preference(offered, goal)[0]
     if goal == "speed" and method == preferred and len(offered) > 1:

@@ -44,6 +44,12 @@ CONTEXT_SHRUNK = Rule(
     "Set context to choose it yourself. A lower concurrency leaves more for each request.",
     Severity.WARNING,
 )
+TOKENIZER_MISSING = Rule(
+    "tokenizer-missing",
+    Kind.WEIGHTS_MISMATCH,
+    "The model's folder has weights but no tokenizer, which every backend needs.",
+    "Copy tokenizer.json and tokenizer_config.json into it, from the model that it was made from.",
+)
 UNKNOWN_METHOD = Rule(
     "unknown-method",
     Kind.BAD_ARGUMENT,
@@ -61,6 +67,13 @@ PIN_UNUSED = Rule(
     Kind.BAD_ARGUMENT,
     "A pinned value asks for something that the backend cannot do on this machine.",
     "Set it to auto, or choose another backend.",
+)
+THRESHOLD_ABOVE_CHUNK = Rule(
+    "threshold-above-chunk",
+    Kind.BAD_ARGUMENT,
+    "The GPU prefill threshold is compared with each chunk, so one above the chunk size never fires.",
+    "Lower placement.gpu_prefill_threshold or raise placement.chunk_size.",
+    Severity.WARNING,
 )
 LOSSY_METHOD = Rule(
     "lossy-method",
@@ -139,6 +152,13 @@ FLAG_COLLISION = Rule(
     Kind.BAD_ARGUMENT,
     "extra_args holds a flag that the plan sets, so the launch would not be what was planned.",
     "Remove it from extra_args and use the profile's own key.",
+)
+GPUS_IN_ENV = Rule(
+    "gpus-in-env",
+    Kind.BAD_ARGUMENT,
+    "env sets CUDA_VISIBLE_DEVICES, so the server may run on other GPUs than the plan has budgeted.",
+    "Remove it from env, and name the GPUs in resources.gpus.",
+    Severity.WARNING,
 )
 NEEDS_API_KEY = Rule(
     "exposed-without-key",

@@ -12,7 +12,7 @@ from ktctl.backends.placement import Choices, Method, Placement
 from ktctl.planner.attempt import Attempt, Problem
 from ktctl.planner.capacity import vram_headroom
 
-_WORTH_CHANGING = 0.98  # a later choice must beat the preferred one by more than the model can tell
+_WORTH_CHANGING = 0.95  # a later choice must beat the preferred one by more than the model can tell
 _NEUTRAL = {"gpu_experts": 0, "gpu_expert_layers": 0, "tensor_parallel": 1, "gpu_prefill_threshold": 0}
 
 
@@ -80,6 +80,7 @@ class Search:
             )
             for gpus, chunk, threshold in product(self._gpu_counts, chunks, thresholds)
             if threshold <= chunk
+            or thresholds[0] > max(chunks)  # a pinned one may be out of any chunk's reach
         ]
         return self._with_threshold_that_pays(best_of([*attempts, start]))
 

@@ -115,13 +115,15 @@ class Solver:
         return next((context for context in shorter[:-1] if any(self.working(context))), shorter[-1])
 
     def nearest(self, problem: Problem, context: int) -> Option:
-        """The smallest method that breaks no rule, or else the one that breaks the fewest."""
-        tried = []
-        for method in sorted(self._methods(problem), key=lambda method: method.expert_bytes):
-            tried.append(self.option(problem, method, context))
-            if not tried[-1].nearest.broken_rules:
-                break
-        return min(tried, key=lambda option: option.nearest.distance)
+        """The method that comes nearest to working; of equals, the one that the goal prefers."""
+        methods = self._methods(problem)
+        smallest = self.option(problem, min(methods, key=lambda method: method.expert_bytes), context)
+        if not smallest.nearest.broken_rules:  # only memory is short, and larger ones are no nearer
+            return smallest
+        options = (
+            self.option(problem, each, context) for each in goals.by_preference(methods, self.profile.goal)
+        )
+        return min(options, key=lambda option: option.nearest.distance)
 
     def relaxations(self) -> Iterator["Solver"]:
         """Itself; then with the profile's `allow`; then with only the lock's weights and context kept."""
@@ -137,7 +139,7 @@ class Solver:
         chosen = self.lock.backend if self.lock else profile.backend
         problems = []
         for backend in map(get_backend, [chosen] if chosen else BACKEND_NAMES):
-            runtime = inventory.runtimes.get(backend.name) or backend.expected_runtime(profile)
+            runtime = inventory.runtimes.get(backend.name) or backend.expected_runtime(profile, self.machine)
             existing = inventory.existing.get(backend.name)
             case = Case(profile, self.machine, self.model, inventory, share, runtime, existing)
             made_for = {

@@ -111,7 +111,7 @@ class Timing:
         on_cpu = (1 - whole_layers) * (1 - in_each_layer)
         layer_us = self.constants.gpu_layer_us + _ALL_REDUCE_US * (placement.tensor_parallel > 1)
         seconds = self._gpu_seconds(dense_bytes, dense_flops + attention_flops) + on_gpu(whole_layers)
-        seconds += model.num_layers * layer_us * _MICRO
+        seconds += model.num_layers * layer_us * _MICRO + self._exchange_seconds(tokens)
         cpu_bytes = on_cpu * touched * self.method.expert_bytes
         if tokens > 1 and 0 < placement.gpu_prefill_threshold <= tokens:
             return seconds + max(self._stream_seconds(cpu_bytes), on_gpu(1 - whole_layers))
@@ -135,7 +135,8 @@ class Timing:
     @property
     def _matrix_flops(self) -> float:
         constants, in_int8 = self.constants, self.method.arithmetic == "int8"
-        vector = constants.int8_gflops if in_int8 else constants.float_gflops
+        bf16_gain = constants.amd_bf16_gain if self.cpu.has_fast_bf16 else 1
+        vector = constants.int8_gflops if in_int8 else constants.float_gflops * bf16_gain
         tiles = constants.amx_int8_gflops if in_int8 else constants.amx_float_gflops
         return self._vector_flops * max(vector, tiles if self.cpu.has_amx and self.method.amx else 0)
 
@@ -143,6 +144,13 @@ class Timing:
         assert self.gpu is not None
         rate = self.gpu.memory_bytes_s * self.placement.tensor_parallel
         return (size / _GPU_MEMORY_SHARE + flops / _GPU_FLOPS_PER_BYTE) / rate
+
+    def _exchange_seconds(self, tokens: int) -> float:
+        """Each layer all-reduces its 16-bit activations twice, and a ring moves them twice for that."""
+        assert self.gpu is not None
+        model, gpus = self.shape.model, self.placement.tensor_parallel
+        size = 2 * model.num_layers * tokens * model.hidden_size * 2
+        return size * 2 * (gpus - 1) / gpus / self.gpu.peer_bytes_s
 
     def _stream_seconds(self, size: float) -> float:
         assert self.gpu is not None

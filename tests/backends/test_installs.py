@@ -1,12 +1,15 @@
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from ktctl.backends import installs
-from ktctl.backends.children import ChildError
+from ktctl.backends.children import ChildError, run_child
 from ktctl.findings import KtctlError
 from ktctl.progress import Progress
 
@@ -55,3 +58,23 @@ def test_a_failure_shows_the_last_lines(tmp_path):
 def test_a_missing_program_is_named(tmp_path):
     with pytest.raises(KtctlError, match="no-such-program: No such file"):
         installs.install(tmp_path / "runtime", "Test", Progress(), lambda build: build.run("no-such-program"))
+
+
+def test_an_interrupt_also_ends_jobs_in_other_process_groups():
+    job = (
+        "import subprocess as s; job = s.Popen(['sleep', '60'], process_group=0); print(job.pid); job.wait()"
+    )
+    jobs = []
+
+    def interrupt(line):
+        jobs.append(psutil.Process(int(line)))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_child([sys.executable, "-uc", job], "Test", installs.INSTALL_FAILED, on_line=interrupt)
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(1000):
+            if jobs[0].status() == psutil.STATUS_ZOMBIE:
+                break
+            time.sleep(0.01)
+        assert jobs[0].status() == psutil.STATUS_ZOMBIE

@@ -106,3 +106,40 @@ def test_neighbours_never_need_another_conversion():
 def test_vram_is_kept_within_resources():
     plan = plan_of(QWEN_30B, make_machine(gpus=[RTX_4090]), goal="speed", resources={"vram_gib": 12})
     assert 11 * GIB < plan.ledger.vram_bytes[0] <= 12 * GIB
+
+
+def test_a_nearly_exact_method_is_not_left_for_a_slower_and_larger_native_one():
+    plan = plan_of("deepseek-ai/DeepSeek-V2-Lite-Chat", make_machine(cores=8, ram_gib=32))
+    assert replan(plan, {"backend": "llama.cpp"}).placement.method == "BF16"
+    assert (plan.backend, plan.placement.method) == ("bundled", "int8")
+
+
+def test_a_four_bit_checkpoint_goes_to_a_backend_that_keeps_it():
+    machine = make_machine(isa=AMX, ram_gib=2048, gpus=[{**RTX_4090, "memory_gib": 48}])
+    plan = plan_of("moonshotai/Kimi-K2.5", machine)
+    assert (plan.backend, plan.placement.method) == ("ktransformers", "RAWINT4")
+
+
+@pytest.mark.parametrize("backend", ["bundled", "ktransformers", "llama.cpp"])
+def test_a_threshold_that_never_fires_still_gets_the_gpu_filled(backend):
+    pins = {"chunk_size": 1024, "gpu_prefill_threshold": 2048}
+    plan = plan_of(QWEN_30B, make_machine(gpus=[RTX_4090]), backend=backend, placement=pins)
+    assert ids(plan, "warning") == ["threshold-above-chunk"]
+    assert plan.ledger.vram_bytes[0] > 22 * GIB
+
+
+@pytest.mark.parametrize("backend", ["bundled", "ktransformers"])
+@pytest.mark.parametrize(("name", "is_used"), [("RTX 4090", True), ("Radeon RX 7900 XTX", False)])
+def test_without_a_compute_capability_the_name_says_whether_a_gpu_runs_cuda(backend, name, is_used):
+    plan = plan_of(QWEN_30B, make_machine(gpus=[{"name": name, "memory_gib": 24}]), backend=backend)
+    assert (plan.ok and plan.placement.on_gpu) == is_used
+
+
+def test_a_version_of_ktransformers_is_not_taken_for_a_build_of_llama_cpp():
+    plan = plan_of(QWEN_30B, make_machine(gpus=[RTX_4090]), runtime={"version": "0.5.1"})
+    assert (plan.ok, plan.backend) == (True, "ktransformers")
+
+
+@pytest.mark.parametrize(("gpus", "kind"), [([RTX_4090], "-cuda-"), ([], "-cpu-")])
+def test_llama_cpp_is_compiled_for_the_described_machine(gpus, kind):
+    assert kind in plan_of(QWEN_30B, make_machine(gpus=gpus), backend="llama.cpp").launch.command[0]

@@ -43,6 +43,28 @@ def test_cores_are_shared_with_a_warning_when_none_is_left():
     assert clash.findings[0].changes == {"server.port": 30001}
 
 
+def test_the_cores_that_drive_a_gpu_are_not_left_to_a_second_model():
+    machine = make_machine(cores=16, gpus=[RTX_4090])
+    first = plan_of(QWEN_30B, machine, backend="bundled", goal="speed")
+    second = plan_of(GRANITE, machine, Inventory(others=[first.holding]), **SECOND)
+    assert (first.placement.threads, second.placement.threads) == (14, 16)
+    assert "placement.threads: 8" in next(each.fix for each in second.findings if each.id == "cores-taken")
+
+
+def test_a_running_deployment_keeps_its_cores_when_its_neighbour_stops():
+    machine, half = make_machine(cores=16), {"placement": {"threads": 8}}
+    first = plan_of(GRANITE, machine, **half)
+    second = plan_of(GRANITE, machine, Inventory(others=[first.holding]), **half, **SECOND)
+    assert plan_of(GRANITE, machine, Inventory(own=second.holding), **half, **SECOND).pools == second.pools
+    assert second.pools != first.pools
+
+
+def test_llama_cpp_is_held_to_the_cores_that_it_claims():
+    plan = plan_of(GRANITE, make_machine(cores=16), backend="llama.cpp", placement={"threads": 4})
+    command = plan.launch.command
+    assert int(command[command.index("--cpu-mask") + 1], 16) == sum(1 << cpu for cpu in plan.holding.cpus)
+
+
 def test_what_the_deployment_itself_holds_counts_as_free():
     machine = make_machine(memory={"total_gib": 32, "available_gib": 8})
     assert errors(plan_of(QWEN_30B, machine, backend="bundled")) == ["ram-short"]

@@ -8,7 +8,11 @@ import pytest
 
 from ktctl.backends.inventory import Filesystem, Inventory
 from ktctl.backends.ktransformers.folders import ConvertedFolder
+from ktctl.model.describe import describe_model
+from ktctl.planner import make_plan
+from ktctl.profile import Profile
 from ktctl.units import GIB
+from tests.support.checkpoints import write_checkpoint
 from tests.support.machines import AMX, RTX_4090, make_machine
 from tests.support.plans import DEEPSEEK_V32, GRANITE, QWEN_30B, errors, ids, plan_of, replan
 
@@ -127,3 +131,10 @@ def test_existing_weights_bind_the_search_and_refuse_other_pins():
     assert (plan.placement.method, plan.placement.threadpools) == ("AMXINT8", 1)
     assert replan(plan, {"placement.threadpools": 2}).findings[0].kind == "weights-mismatch"
     assert replan(plan, {"placement.method": "int4"}).findings[0].kind == "weights-mismatch"
+
+
+def test_weights_without_a_tokenizer_are_refused_on_every_backend(tmp_path):
+    folder = write_checkpoint(tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    plan = make_plan(Profile(model=str(folder)), make_machine(), describe_model(str(folder)))
+    assert errors(plan) == ["tokenizer-missing"]

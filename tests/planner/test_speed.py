@@ -68,3 +68,12 @@ def test_attention_makes_a_full_context_slower_than_a_short_prompt():
 )
 def test_bandwidth_is_estimated_by_the_kind_of_machine(description, low, high):
     assert low < memory_gb_s(make_machine(**description)) < high
+
+
+def test_gpus_that_share_layers_pay_for_exchanging_activations():
+    def prefill(gpus):
+        machine = make_machine(gpus=[{**RTX_4090, "memory_gib": 96}] * gpus)
+        pins = {"tensor_parallel": gpus, "gpu_experts": 128}
+        return plan_of(QWEN_30B, machine, backend="ktransformers", placement=pins).speed.prefill_tok_s
+
+    assert prefill(4) < 2 * prefill(1)

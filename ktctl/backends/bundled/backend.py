@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ktctl import paths
@@ -17,6 +18,7 @@ from ktctl.engine import layout
 from ktctl.engine.config import API_KEY_VARIABLE, Pool
 from ktctl.engine.torch_runner import sizes, support
 from ktctl.findings import Finding
+from ktctl.machine import Machine
 from ktctl.model import ModelFacts
 from ktctl.profile import Profile
 from ktctl.progress import Progress
@@ -41,7 +43,7 @@ class Bundled(Backend):
         "TRITON_INTERPRET",
     )
 
-    def expected_runtime(self, profile: Profile) -> Runtime:
+    def expected_runtime(self, profile: Profile, machine: Machine) -> Runtime:
         return runtime.expected_runtime(profile)
 
     def methods(self, case: Case) -> Sequence[Method]:
@@ -141,13 +143,16 @@ class Bundled(Backend):
         # These bring numpy, the kernels and the hub's client, which planning does without.
         from ktctl.engine.encoder import BundledEncoder
         from ktctl.weights.download import download
+        from ktctl.weights.preparing import download_and_convert
         from ktctl.weights.store import Store
 
         model, native = case.model, engine.is_native(case, placement.on_gpu)
         store = Store(case.profile.weights.store)
-        encoder = BundledEncoder(model, checkpoint_folder(case), placement.method, dense=native)
-        download(model, progress, weights=not (native and store.is_ready(model.source, encoder)))
-        store.convert(model.source, encoder, progress)
+        make_encoder = partial(BundledEncoder, model, checkpoint_folder(case), placement.method, dense=native)
+        if native and store.is_ready(model.source, make_encoder()):
+            download(model, progress, weights=False)
+        else:
+            download_and_convert(model, store, make_encoder, progress)
 
 
 def _chunks(case: Case, sizes: Sequence[int]) -> list[int]:

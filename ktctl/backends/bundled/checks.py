@@ -43,7 +43,8 @@ def chosen_gpu(case: Case) -> GpuShare | None:
 
 
 def _is_new_enough(gpu: GpuShare) -> bool:
-    return (gpu.gpu.compute_capability or 0) >= support.MIN_COMPUTE_CAPABILITY
+    capability = gpu.gpu.compute_capability
+    return capability >= support.MIN_COMPUTE_CAPABILITY if capability else gpu.runs_cuda
 
 
 def check(case: Case, placement: Placement) -> Iterator[Finding]:
@@ -60,8 +61,6 @@ def check(case: Case, placement: Placement) -> Iterator[Finding]:
     if placement.chunk_size < (concurrency := case.profile.concurrency):
         message = f"chunk_size {placement.chunk_size} cannot hold a token for each of {concurrency} requests."
         yield rules.BAD_VALUE.finding(message, changes={"placement.chunk_size": None})
-    if placement.gpu_prefill_threshold > placement.chunk_size:
-        yield rules.THRESHOLD_ABOVE_CHUNK.finding()
 
 
 @lru_cache(maxsize=16)
@@ -92,8 +91,9 @@ def _check_model(case: Case, on_gpu: bool) -> Iterator[Finding]:
 def _check_gpu(case: Case) -> Iterator[Finding]:
     gpu, runtime = chosen_gpu(case), runtime_of(case)
     if gpu and not _is_new_enough(gpu):
-        capability = gpu.gpu.compute_capability or "none that is stated"
-        yield rules.GPU_TOO_OLD.finding(f"{gpu.gpu.name} has compute capability {capability}; 8.0 is needed.")
+        capability = gpu.gpu.compute_capability
+        why = f"has compute capability {capability}; 8.0 is needed" if capability else "does not run CUDA"
+        yield rules.GPU_TOO_OLD.finding(f"{gpu.gpu.name} {why}.")
     torch = runtime.adopted_torch if runtime.needs_environment(on_gpu=True) else runtime.own_torch
     driver = driver_cuda(case.machine.driver)
     if torch and torch.cuda is None:

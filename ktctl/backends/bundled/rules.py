@@ -1,6 +1,6 @@
 """What the bundled backend needs. The runners' own rules are in `ktctl.engine`."""
 
-from ktctl.findings import Kind, Rule, Severity
+from ktctl.findings import Kind, Rule
 
 METHOD_CHECKPOINT = Rule(
     "bundled-method-checkpoint",
@@ -25,13 +25,6 @@ BAD_VALUE = Rule(
     Kind.BAD_ARGUMENT,
     "A value has no meaning for the bundled backend, or would keep it from starting.",
     "Change the value that the message names.",
-)
-THRESHOLD_ABOVE_CHUNK = Rule(
-    "bundled-threshold-above-chunk",
-    Kind.BAD_ARGUMENT,
-    "The GPU prefill threshold is above the chunk size, so experts never stream.",
-    "Lower placement.gpu_prefill_threshold or raise placement.chunk_size.",
-    Severity.WARNING,
 )
 OTHER_VERSION = Rule(
     "bundled-version",

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 import ktctl
@@ -27,8 +28,8 @@ from ktctl.profile import Profile
 from ktctl.progress import Progress
 from ktctl.units import GIB
 
-_OLDEST = {"torch": "2.11", "transformers": "5.17"}
-TORCH_REQUIREMENTS = tuple(f"{name}>={version}" for name, version in _OLDEST.items())
+TORCH_REQUIREMENTS = ("torch>=2.11", "transformers>=5.17,<6", "triton>=3.6")  # those of ktctl[torch]
+_CORE_REQUIREMENTS = TORCH_REQUIREMENTS[:2]  # Triton is for GPUs only, and a CUDA build of torch brings it
 TORCH_BYTES = 6 * GIB  # with its CUDA libraries
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -87,7 +88,7 @@ def find_runtime(profile: Profile) -> BundledRuntime:
         return runtime
     if torch := find_torch([str(runtime.adopted / _PACKAGES)]):
         return replace(runtime, adopted_torch=torch)
-    message = f"{runtime.adopted / _PACKAGES} does not hold {' and '.join(TORCH_REQUIREMENTS)}."
+    message = f"{runtime.adopted / _PACKAGES} does not hold {' and '.join(_CORE_REQUIREMENTS)}."
     finding = rules.TORCH_UNUSABLE.finding(message, changes={"runtime.path": None})
     return replace(runtime, findings=(*runtime.findings, finding))
 
@@ -95,9 +96,11 @@ def find_runtime(profile: Profile) -> BundledRuntime:
 def find_torch(search_path: Sequence[str]) -> Torch | None:
     """From metadata and source, as importing torch takes seconds."""
     try:
-        found = {name: next(iter(distributions(name=name, path=list(search_path)))) for name in _OLDEST}
-        if any(Version(found[name].version).release < Version(_OLDEST[name]).release for name in _OLDEST):
-            return None
+        found = {}
+        for wanted in map(Requirement, _CORE_REQUIREMENTS):
+            found[wanted.name] = next(iter(distributions(name=wanted.name, path=list(search_path))))
+            if Version(found[wanted.name].version).base_version not in wanted.specifier:
+                return None
         source = Path(str(found["torch"].locate_file("torch/version.py"))).read_text(encoding="utf-8")
     except (StopIteration, InvalidVersion, OSError):
         return None

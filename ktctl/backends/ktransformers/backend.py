@@ -18,6 +18,7 @@ from ktctl.backends.llamacpp.files import ExistingGguf, inspect_gguf
 from ktctl.backends.placement import Choices, Method, Placement
 from ktctl.engine.config import API_KEY_VARIABLE, Pool
 from ktctl.findings import Finding, KtctlError, has_errors
+from ktctl.machine import Machine
 from ktctl.model import ModelFacts
 from ktctl.profile import Profile
 from ktctl.progress import Progress
@@ -33,7 +34,7 @@ class KTransformers(Backend):
     dropped_variables = command.DROPPED_VARIABLES
     abbreviates_flags = True
 
-    def expected_runtime(self, profile: Profile) -> Runtime:
+    def expected_runtime(self, profile: Profile, machine: Machine) -> Runtime:
         return runtime.expected_environment(profile)
 
     def methods(self, case: Case) -> Sequence[Method]:
@@ -100,7 +101,9 @@ class KTransformers(Backend):
             )
         if not experts.streams:
             reasons["gpu_prefill_threshold"] = f"Off: {experts.kernel.name} cannot stream experts to the GPU."
-        elif placement.tensor_parallel > 1 and not placement.gpu_prefill_threshold:
+        elif not placement.gpu_prefill_threshold and checks.staging_races(
+            case, placement, experts, runtime.environment_of(case)
+        ):
             reasons["gpu_prefill_threshold"] = (
                 "Off: with several GPUs, a race in KTransformers corrupts weights."
             )

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ktctl.backends.arguments import unknown_flags, value_of
 from ktctl.backends.interface import Case
 from ktctl.backends.inventory import ExistingWeights
 from ktctl.backends.ktransformers import families, methods, rules
+from ktctl.backends.ktransformers.extra_arguments import check_extra_arguments
 from ktctl.backends.ktransformers.folders import ConvertedFolder
-from ktctl.backends.ktransformers.gpus import check_gpus
+from ktctl.backends.ktransformers.gpus import check_gpus, has_mxfp4_pipeline
 from ktctl.backends.ktransformers.memory import KV_ELEMENT_BYTES
 from ktctl.backends.ktransformers.methods import Experts, Kernel
 from ktctl.backends.ktransformers.pools import check_pools
@@ -15,7 +15,7 @@ from ktctl.backends.ktransformers.runtime import CHECKED_VERSION, FIRST_WITH_WHE
 from ktctl.backends.llamacpp.files import ExistingGguf
 from ktctl.backends.placement import Placement
 from ktctl.backends.remote_code import check_remote_code
-from ktctl.findings import Finding
+from ktctl.findings import Finding, Severity
 from ktctl.units import GIB
 
 _AUTO_METHOD = {"placement.method": None}
@@ -32,11 +32,12 @@ def check(case: Case, placement: Placement, environment: Environment) -> Iterato
     yield from _check_weights(case, placement, experts, environment)
     yield from _check_shape(case, placement, experts)
     yield from check_gpus(case, placement, environment)
-    yield from _check_prefill(placement, experts, environment)
+    yield from _check_prefill(case, placement, experts, environment)
     yield from check_pools(case, placement)
-    yield from _check_values(case, placement, environment)
+    yield from _check_values(case, placement)
+    yield from check_extra_arguments(case, placement, environment)
     yield from check_remote_code(case)
-    yield from _check_version(environment)
+    yield from _check_version(case, environment)
 
 
 def _check_model(case: Case, environment: Environment) -> Iterator[Finding]:
@@ -163,43 +164,32 @@ def _check_shape(case: Case, placement: Placement, experts: Experts) -> Iterator
         )
 
 
-def _check_prefill(placement: Placement, experts: Experts, environment: Environment) -> Iterator[Finding]:
-    yield from check_gpu_prefill(
-        experts.kernel,
-        placement.gpu_prefill_threshold,
-        placement.chunk_size,
-        placement.tensor_parallel,
-        streams=experts.streams,
-        patched=environment.racing_loaders.get(experts.kernel.loader or "") is False,
-    )
-
-
-def check_gpu_prefill(
-    kernel: Kernel, threshold: int, chunk_size: int, gpus: int, *, streams: bool = True, patched: bool = False
+def _check_prefill(
+    case: Case, placement: Placement, experts: Experts, environment: Environment
 ) -> Iterator[Finding]:
-    """From flags alone, so that a command found in a log can be judged too."""
-    if not threshold:
-        return
-    if not (streams and kernel.loader):
-        message = (
-            f"{kernel.name} cannot stream experts to the GPU; the first long prompt would end the server."
-        )
+    threshold, gpus = placement.gpu_prefill_threshold, placement.tensor_parallel
+    if threshold and not experts.streams:
+        name = experts.kernel.name
+        message = f"{name} cannot stream experts to the GPU; the first long prompt would end the server."
         yield rules.NO_LAYERWISE_PREFILL.finding(message, changes=_NO_GPU_PREFILL)
-    elif gpus > 1 and not patched:
+    elif threshold and staging_races(case, placement, experts, environment):
         yield rules.STAGING_RACE.finding(
             f"With {gpus} GPUs and a GPU prefill threshold of {threshold}, a race in KTransformers silently "
             "corrupts expert weights on long prompts.",
             changes=_NO_GPU_PREFILL,
         )
-    if threshold > chunk_size:
-        message = (
-            f"The GPU prefill threshold {threshold} is above the chunk size {chunk_size}, so it never fires."
-        )
-        yield rules.THRESHOLD_ABOVE_CHUNK.finding(message)
 
 
-def _check_values(case: Case, placement: Placement, environment: Environment) -> Iterator[Finding]:
-    model, extra = case.model, case.profile.extra_args
+def staging_races(case: Case, placement: Placement, experts: Experts, environment: Environment) -> bool:
+    """Whether streaming experts to these GPUs would corrupt them."""
+    patched = environment.racing_loaders.get(experts.kernel.loader or "") is False
+    # That pipeline waits on every GPU before it reuses a slot. Older versions were not read.
+    pipelined = has_mxfp4_pipeline(case, placement, experts) and not environment.is_before(CHECKED_VERSION)
+    return placement.tensor_parallel > 1 and not (patched or pipelined)
+
+
+def _check_values(case: Case, placement: Placement) -> Iterator[Finding]:
+    model = case.model
     only = families.family_of(model).kv_cache
     kv_caches = (
         [only] if only else ["bf16", "bfloat16", "fp8_e4m3"] if model.index_head_dim else KV_ELEMENT_BYTES
@@ -214,31 +204,17 @@ def _check_values(case: Case, placement: Placement, environment: Environment) ->
         )
     if placement.tensor_parallel > 1 and model.parameters.routed_experts / 2 > _LOADED_IN_480_SECONDS:
         yield rules.SLOW_RANK.finding()
-    if not extra:
-        return
-    for flag in unknown_flags(extra, environment.flags):
-        if not any(known.startswith(flag) for known in environment.flags or ()):  # argparse takes a prefix
-            yield rules.UNKNOWN_FLAG.finding(f"sglang-kt {environment.version} has no {flag}.")
-    if value_of(extra, "--kt-max-deferred-experts-per-token") not in (None, "0"):
-        yield rules.DEFERRED_EXPERTS.finding()
-    if value_of(extra, "--kt-expert-lora-path", "--kt-lora-path") and (
-        placement.gpu_experts or placement.gpu_prefill_threshold
-    ):
-        message = "An expert LoRA needs no GPU experts and no GPU prefill."
-        yield rules.BAD_VALUE.finding(message, changes={"placement.gpu_experts": 0, **_NO_GPU_PREFILL})
-    if value_of(extra, "--kt-expert-placement-strategy") == "frequency" and not value_of(
-        extra, "--init-expert-location"
-    ):
-        yield rules.BAD_VALUE.finding("Placing experts by frequency needs --init-expert-location.")
 
 
-def _check_version(environment: Environment) -> Iterator[Finding]:
+def _check_version(case: Case, environment: Environment) -> Iterator[Finding]:
     release = environment.release
     if not environment.installed and (release is None or release < FIRST_WITH_WHEELS):
         message = (
             f"ktctl cannot install KTransformers {environment.version}: wheels start at {FIRST_WITH_WHEELS}."
         )
-        yield rules.NOT_INSTALLABLE.finding(message, changes={"runtime.version": None})
+        # Another machine may have that release already.
+        severity = Severity.WARNING if release and not case.machine.is_local else Severity.ERROR
+        yield rules.NOT_INSTALLABLE.finding(message, severity=severity, changes={"runtime.version": None})
     elif release and str(release) != CHECKED_VERSION:
         message = f"ktctl was checked against KTransformers {CHECKED_VERSION}; this is {environment.version}."
         yield rules.UNTESTED_VERSION.finding(message)

@@ -29,6 +29,11 @@ PLANNED_FLAGS = {
     "--kt-gpu-prefill-token-threshold": "placement.gpu_prefill_threshold",
     "--chunked-prefill-size": "placement.chunk_size",
     **dict.fromkeys(("--tensor-parallel-size", "--tp-size", "--tp"), "placement.tensor_parallel"),
+    # These would take GPUs that the plan has not budgeted.
+    **dict.fromkeys(
+        ("--pipeline-parallel-size", "--pp-size", "--data-parallel-size", "--dp-size"),
+        "placement.tensor_parallel",
+    ),
     "--kv-cache-dtype": "placement.kv_cache",
     **dict.fromkeys(("--context-length", "--max-total-tokens"), "context"),
     **dict.fromkeys(

@@ -62,7 +62,8 @@ class AmxEncoder:
         }
         batch = max(1, BATCH_BYTES // (model.expert_parameters * _BF16_BYTES))
         scratch = path.with_name(f"{path.name}.kernel")
-        with Checkpoint(self.checkpoint) as checkpoint, TensorWriter(path, tensors) as writer:
+        checkpoint = Checkpoint(self.checkpoint)
+        with TensorWriter(path, tensors) as writer:
             for first in range(0, model.num_experts, batch):
                 experts = range(first, min(first + batch, model.num_experts))
                 self._quantize(checkpoint, layer, experts, scratch)

@@ -7,6 +7,7 @@ from packaging.version import Version
 from ktctl.backends.interface import Case
 from ktctl.backends.ktransformers import rules
 from ktctl.backends.ktransformers.families import GLM5_NEXT, family_of
+from ktctl.backends.ktransformers.methods import MXFP4, Experts
 from ktctl.backends.ktransformers.runtime import CUDA_VERSION, Environment, parse_version
 from ktctl.backends.placement import Placement
 from ktctl.backends.share import GpuShare
@@ -25,6 +26,12 @@ def gpus_in_use(case: Case, placement: Placement) -> Sequence[GpuShare]:
 
 def oldest_capability(gpus: Sequence[GpuShare]) -> float | None:
     return min((each.gpu.compute_capability for each in gpus if each.gpu.compute_capability), default=None)
+
+
+def has_mxfp4_pipeline(case: Case, placement: Placement, experts: Experts) -> bool:
+    """On these GPUs MXFP4 experts stream through a path of their own, which repacks them."""
+    capabilities = {each.gpu.compute_capability for each in gpus_in_use(case, placement)}
+    return experts.kernel is MXFP4 and capabilities <= {ADA, 12.0}
 
 
 def attention_backend(model: ModelFacts, capability: float | None) -> str:
@@ -64,7 +71,7 @@ def split_problem(model: ModelFacts, gpus: int) -> str | None:
 
 def check_gpus(case: Case, placement: Placement, environment: Environment) -> Iterator[Finding]:
     gpus = gpus_in_use(case, placement)
-    if not gpus:
+    if not (gpus and all(each.runs_cuda for each in gpus)):
         yield rules.NEEDS_GPU.finding(changes={"backend": None})
         return
     if capability := oldest_capability(gpus):

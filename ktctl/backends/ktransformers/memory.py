@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from ktctl.backends.interface import Case
 from ktctl.backends.ktransformers.families import DEEPSEEK_V4, family_of, is_multimodal
-from ktctl.backends.ktransformers.gpus import ADA, gpus_in_use, oldest_capability
-from ktctl.backends.ktransformers.methods import MXFP4, Experts
+from ktctl.backends.ktransformers.gpus import gpus_in_use, has_mxfp4_pipeline
+from ktctl.backends.ktransformers.methods import Experts
 from ktctl.backends.ktransformers.pools import pool_nodes
 from ktctl.backends.ledger import Item, total
 from ktctl.backends.placement import Placement
@@ -71,7 +71,7 @@ def _working_items(case: Case, placement: Placement, experts: Experts) -> list[I
     """What SGLang allocates only when a prompt needs it, and does not reserve."""
     model, gpus = case.model, placement.tensor_parallel
     layers = 1 if placement.gpu_prefill_threshold else 0
-    if experts.kernel is MXFP4 and oldest_capability(gpus_in_use(case, placement)) in (ADA, 12.0):
+    if has_mxfp4_pipeline(case, placement, experts):
         layers *= 4  # two raw and two repacked
     routed = model.experts_per_token * (model.hidden_size + model.expert_width // gpus)
     per_token = 2 * (routed + 8 * model.hidden_size + 3 * model.num_heads * model.head_dim // gpus)

@@ -309,7 +309,8 @@ STAGING_RACE = Rule(
     "kt-staging-race",
     Kind.BACKEND_BUG,
     "With more than one GPU, layerwise prefill refills a staging slot that other GPUs are still reading. "
-    "Long prompts silently run on wrong expert weights. All versions up to 0.7.2, unless patched.",
+    "Long prompts silently run on wrong expert weights. All versions up to 0.7.2, unless patched; "
+    "MXFP4 on compute capability 8.9 and 12.0 is safe in 0.7.2.",
     "Set placement.gpu_prefill_threshold to 0 or placement.tensor_parallel to 1.",
     source=f"{_PROJECT}/issues/2226",
 )

@@ -14,6 +14,7 @@ from ktctl.backends.llamacpp.files import find_gguf, gguf_of, holder_of, inspect
 from ktctl.backends.llamacpp.options import binary_of
 from ktctl.backends.placement import Choices, Method, Placement
 from ktctl.findings import Finding
+from ktctl.machine import Machine
 from ktctl.model import ModelFacts
 from ktctl.model.facts import Format
 from ktctl.profile import Profile
@@ -30,8 +31,8 @@ class LlamaCpp(Backend):
     planned_flags = command.PLANNED_FLAGS
     dropped_variables = command.DROPPED_VARIABLES
 
-    def expected_runtime(self, profile: Profile) -> Runtime:
-        return binary.expected_binary(profile)
+    def expected_runtime(self, profile: Profile, machine: Machine) -> Runtime:
+        return binary.expected_binary(profile, building.described_server_path(profile, machine))
 
     def methods(self, case: Case) -> Sequence[Method]:
         """A GGUF that is there already, or else what can be made."""
@@ -131,6 +132,7 @@ class LlamaCpp(Backend):
         )
         if not store.is_ready(model.source, making):
             building.install_converter(progress)
+            building.check_convertible(model)
             download(model, progress)
         store.convert(model.source, making, progress)
 

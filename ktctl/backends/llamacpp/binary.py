@@ -52,17 +52,18 @@ def parse_build(version: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def expected_binary(profile: Profile) -> Binary:
+def expected_binary(profile: Profile, compiled: Path) -> Binary:
+    """`compiled` is where ktctl's own build would be."""
     path, version = profile.runtime.path, profile.runtime.version
     if path:
         return Binary(version or "unknown", path if "server" in path.name else path / SERVER, installed=True)
     ours = version is None or _wants_source(profile)
-    return Binary(building.VERSION if ours else str(version), building.server_path(profile), installed=False)
+    return Binary(building.VERSION if ours else str(version), compiled, installed=False)
 
 
 def find_binary(profile: Profile) -> Binary:
     """`runtime.path`, or else the one that ktctl built, or else the one on PATH."""
-    expected, pinned = expected_binary(profile), profile.runtime.version
+    expected, pinned = expected_binary(profile, building.server_path(profile)), profile.runtime.version
     wants_source = _wants_source(profile)
     on_path = None if wants_source else shutil.which(SERVER)
     if profile.runtime.path:

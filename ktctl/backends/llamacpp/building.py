@@ -8,6 +8,7 @@ import shutil
 import sys
 import tarfile
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -16,6 +17,8 @@ from ktctl import paths
 from ktctl.backends import installs
 from ktctl.backends.llamacpp import rules
 from ktctl.findings import Finding, KtctlError
+from ktctl.machine import Machine
+from ktctl.model import ModelFacts
 from ktctl.profile import Profile
 from ktctl.progress import Progress
 from ktctl.units import GIB, MIB
@@ -41,7 +44,12 @@ def server_path(profile: Profile) -> Path:
     """Named for the CPU too, since machines may share a home folder and the code is for one kind."""
     flags = re.search(r"^(?:flags|Features)\s*:.*", _cpu_info(), re.MULTILINE)
     cpu = hashlib.sha256((flags[0] if flags else "").encode()).hexdigest()[:8]
-    return _folder(f"{'cuda' if _wants_cuda(profile) else 'cpu'}-{cpu}") / "bin/llama-server"
+    return _server_in(_wants_cuda(profile), cpu)
+
+
+def described_server_path(profile: Profile, machine: Machine) -> Path:
+    """On another machine, whose CPU's digest is not known here."""
+    return _server_in(bool(machine.gpus) and profile.resources.gpus != (), "CPU")
 
 
 def check_tools(profile: Profile) -> Iterator[Finding]:
@@ -109,6 +117,15 @@ def install_converter(progress: Progress) -> None:
         )
 
 
+def check_convertible(model: ModelFacts) -> None:
+    """Reads the fetched converter's table of architectures, so that no download is wasted."""
+    table = (_folder("source") / "llama.cpp/conversion/__init__.py").read_text(encoding="utf-8")
+    if model.architecture and f'"{model.architecture}"' not in table:
+        message = f"The converter of llama.cpp {VERSION} does not know {model.architecture}."
+        fix = "Use a published GGUF of the model, with a newer llama-server in runtime.path."
+        raise KtctlError(rules.CONVERSION_FAILED.finding(message, fix=fix))
+
+
 def converter_command() -> list[str | Path]:
     python = sys.executable if _can_convert_here() else installs.python_in(_folder("converter"))
     return [python, "-B", _folder("source") / "llama.cpp/convert_hf_to_gguf.py"]
@@ -120,6 +137,10 @@ def converter_bytes() -> int:
     return (0 if has_python else _CONVERTER_BYTES) + (
         0 if installs.is_installed(_folder("source")) else _SOURCE_BYTES
     )
+
+
+def _server_in(cuda: bool, cpu: str) -> Path:
+    return _folder(f"{'cuda' if cuda else 'cpu'}-{cpu}") / "bin/llama-server"
 
 
 def _folder(purpose: str) -> Path:
@@ -136,6 +157,7 @@ def _unpack(archive: Path, prefix: str, folder: Path) -> None:
                 path.write_bytes(content.read())
 
 
+@cache
 def _can_convert_here() -> bool:
     try:
         return all(importlib.util.find_spec(module) for module in _CONVERTER_NEEDS)

@@ -68,7 +68,8 @@ def _check_build(case: Case, placement: Placement, gguf: Gguf, options: Options)
     if placement.on_gpu and on_cpu and binary.flags and "--override-tensor" not in binary.flags:
         yield rules.UNKNOWN_FLAG.finding(f"{binary.executable} is too old to keep experts on the CPU (-ot).")
     if not (binary.installed or binary.findings or binary.version == building.VERSION):
-        yield replace(cannot_fetch(binary), severity=Severity.WARNING)  # the other machine may have it
+        # The other machine may have that build, if the version is one.
+        yield replace(cannot_fetch(binary), severity=Severity.WARNING if binary.build else Severity.ERROR)
     if case.model.latent and not memory.has_latent_cache(gguf, binary):
         yield rules.FULL_LATENT_CACHE.finding()
 

@@ -59,7 +59,10 @@ def command_line(case: Case, placement: Placement, model_file: Path, cpus: list[
 
 def _cpu_arguments(case: Case, placement: Placement, cpus: list[int]) -> list[str]:
     nodes = len(case.machine.cpu_nodes)
-    if len(case.share.cores) < case.machine.physical_cores or placement.threadpools < nodes:
+    cores = len(case.share.cores)
+    # Over several nodes a mask would cost the spreading of pages that --numa brings.
+    leaves_cores = nodes == 1 and (case.profile.placement.threads or cores) < cores
+    if leaves_cores or cores < case.machine.physical_cores or placement.threadpools < nodes:
         return ["--cpu-mask", f"{sum(1 << cpu for cpu in set(cpus)):x}", "--cpu-strict", "1"]
     return ["--numa", "distribute"] if nodes > 1 else []
 

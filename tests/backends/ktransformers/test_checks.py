@@ -87,7 +87,9 @@ WARNED = {
     "kt-pool-threads": {"pins": {"threads": 40}},
     "kt-no-spare-cpus": {"machine": {"smt": 1}, "pins": {"threads": 32}},
     "kt-fp8-fallback": {"model": QWEN_30B_FP8, "machine": {"gpus": [RTX_3090]}},
-    "kt-threshold-above-chunk": {"pins": {"chunk_size": 2048, "gpu_prefill_threshold": 4096}},
+    "threshold-above-chunk": {"pins": {"chunk_size": 2048, "gpu_prefill_threshold": 4096}},
+    "kt-version-not-installable": {"runtime": {"version": "0.5.1"}, "pins": {"method": "AMXINT4"}},
+    "gpus-in-env": {"env": {"CUDA_VISIBLE_DEVICES": "1"}},
     "kt-deferred-experts": {"extra_args": ["--kt-max-deferred-experts-per-token", "2"]},
     "kt-version-untested": {"runtime": {"version": "0.6.4"}},
     "kt-unknown-family": {"model": GRANITE},
@@ -117,6 +119,32 @@ def test_warnings(rule):
     accepted = plan(**WARNED[rule])
     assert accepted.ok
     assert rule in ids(accepted)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        (["--attention-backend", "fa3"], ["kt-gpu-too-old"]),
+        (["--attention-backend=trtllm_mha"], ["kt-gpu-too-old"]),
+        (["--attention-backend", "triton"], []),
+        (["--page-size", "48"], ["kt-chunk-alignment"]),
+        (["--page-size", "64"], []),
+        (["--dp-size", "2"], ["extra-args-collide"]),
+    ],
+)
+def test_extra_arguments_are_held_to_the_same_rules(arguments, found):
+    assert errors(plan(extra_args=arguments)) == found
+
+
+def test_the_race_is_the_cause_also_where_a_converted_method_could_not_stream():
+    refused = plan(QWEN_122B_FP8, machine=TWO_GPUS, pins=RACE)
+    assert (errors(refused), refused.placement.method) == (["kt-staging-race"], "FP8")
+
+
+@pytest.mark.parametrize(("capability", "found"), [(8.9, []), (12.0, []), (9.0, ["kt-staging-race"])])
+def test_mxfp4_has_a_pipeline_without_the_race_on_some_gpus(capability, found):
+    gpus = {"gpus": [BIG_GPU | {"compute_capability": capability}] * 2}
+    assert errors(plan("deepseek-ai/DeepSeek-V4-Flash", machine=gpus, pins=RACE)) == found
 
 
 def test_a_patch_outranks_the_version_for_its_own_loader_only():

@@ -89,11 +89,11 @@ def prepare(plan):
 
 def reference(folder, states, chosen, mix):
     output = np.zeros_like(states)
-    with Checkpoint(folder) as checkpoint:
-        for (token, place), index in np.ndenumerate(chosen):
-            expert, state = checkpoint.expert(LAYER, index), states[token]
-            gate, up = expert.gate.read() @ state, expert.up.read() @ state
-            output[token] += mix[token, place] * (expert.down.read() @ (gate / (1 + np.exp(-gate)) * up))
+    checkpoint = Checkpoint(folder)
+    for (token, place), index in np.ndenumerate(chosen):
+        expert, state = checkpoint.expert(LAYER, index), states[token]
+        gate, up = expert.gate.read() @ state, expert.up.read() @ state
+        output[token] += mix[token, place] * (expert.down.read() @ (gate / (1 + np.exp(-gate)) * up))
     return output
 
 

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +7,7 @@ from ktctl.backends.children import ChildError
 from ktctl.backends.llamacpp import building
 from ktctl.backends.llamacpp.encoder import GgufEncoder
 from ktctl.backends.llamacpp.quants import find_quant
+from ktctl.findings import KtctlError
 from ktctl.model.describe import describe_model
 from ktctl.progress import Progress
 from ktctl.weights.store import Store
@@ -48,3 +50,13 @@ def test_a_failed_quantizer_costs_only_its_own_step(convert, monkeypatch):
     conversion = convert("Q4_K_M", 'cat "$1" > "$2"; echo " $3" >> "$2"')
     assert conversion.file("model.gguf").read_text() == "(False, False) Q4_K_M\n"
     assert [path.name for path in conversion.folder.glob("*.gguf")] == ["model.gguf"]
+
+
+def test_an_architecture_that_the_converter_lacks_is_refused(tmp_path):
+    model = describe_model(str(write_checkpoint(tmp_path / "model")))
+    table = building.converter_command()[-1].parent / "conversion/__init__.py"
+    table.parent.mkdir(parents=True)
+    table.write_text(f'TEXT_MODEL_MAP = {{"{model.architecture}": "qwen"}}')
+    building.check_convertible(model)
+    with pytest.raises(KtctlError, match="does not know NovelForCausalLM"):
+        building.check_convertible(replace(model, architecture="NovelForCausalLM"))
