@@ -172,7 +172,7 @@ def _recheck(server: Server, profile: Profile, progress: Progress) -> Report | N
         if never_launched or error.findings[0].id == KEY_REFUSED.id:
             return None
         raise
-    # One real answer. Comparing runs would empty its cache, and could be upset by its other users.
+    # Known answers alone. Comparing runs would empty its cache, and could be upset by its other users.
     report = _verify(server, Depth.ANSWER, progress)
     if report.ok:
         return report

@@ -49,7 +49,7 @@ def examine(faults, depth=Depth.FULL, **plan):
 def test_a_healthy_server_passes_every_check(faults, plan):
     report, _ = examine(faults, **plan)
     assert report.findings == []
-    assert [check.status for check in report.checks] == ["passed"] * 10
+    assert [check.status for check in report.checks] == ["passed"] * 9
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def test_a_healthy_server_passes_every_check(faults, plan):
         ({"babbles": True}, "known-answer", "wrong-answer"),
         ({"babbles": True, "thinks": 5000}, "known-answer", "wrong-answer"),
         ({"thinks": 5000, "thinks_aloud": True}, "known-answer", "wrong-answer"),
-        ({"says": "A comparison of 120"}, "known-answer", "wrong-answer"),
-        ({"forgets": ["Japan", "Romeo", "relativity"]}, "knowledge", "wrong-answer"),
+        ({"says": "A comparison of Parisians"}, "known-answer", "wrong-answer"),
+        ({"forgets": ["Japan", "Romeo", "relativity"]}, "known-answer", "wrong-answer"),
         ({"nan": True}, "finite-logprobs", "logprobs-not-finite"),
         ({"wrong_when_cached": True}, "cached-replay", "cache-changes-answer"),
         ({"wrong_after_long": True}, "shorter-after-longer", "wrong-after-long-prompt"),

@@ -18,7 +18,7 @@ from pathlib import Path
 _KNOWLEDGE = {
     "France": "Paris",
     "Japan": "Tokyo",
-    "7 + 5": "12",
+    "ocean": "Pacific",
     "relativity": "Einstein",
     "Romeo": "Shakespeare",
 }

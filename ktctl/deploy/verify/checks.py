@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from itertools import chain
 
 from ktctl.deploy.client import RefusedError
@@ -17,6 +18,7 @@ from ktctl.progress import Stage
 FRESH_TOLERANCE = 0.1
 CACHED_TOLERANCE = 0.5
 
+_PASS_MARK = 3  # of five: a small model may fumble a question or two
 _LONG_PROMPT_CHUNKS = 2.5
 _LONG_PROMPT_LEAST_TOKENS = 1024
 _LEAST_RUNS = 3
@@ -35,17 +37,7 @@ class Checks:
         if not self._subject.known_answer:
             self._subject.client.complete(prompts.QUESTIONS[0].text, max_tokens=1)  # it must still answer
         self._need_knowledge()
-        question = self._answered_question(rules.WRONG_ANSWER)
-        return f"{question.text.partition('?')[0]}? {question.answer}"
-
-    def knowledge(self, stage: Stage) -> str:
-        self._need_knowledge()
-        answers = [(question, *self._examiner.ask(question)) for question in prompts.QUESTIONS]
-        wrong = [_wrong_answer(question, said) for question, right, said in answers if not right]
-        if len(wrong) > len(answers) // 2:
-            message = f"The server got {len(wrong)} of {len(answers)} trivial questions wrong."
-            raise KtctlError(rules.WRONG_ANSWER.finding(message, evidence=chain(*wrong)))
-        return f"{len(answers) - len(wrong)} of {len(answers)} right"
+        return ", ".join(self._right_answers(prompts.QUESTIONS, _PASS_MARK, rules.WRONG_ANSWER))
 
     def finite_logprobs(self, stage: Stage) -> str:
         reply = self._examiner.baseline()
@@ -139,18 +131,32 @@ class Checks:
 
     def _answer_after(self, filler: str, tokens: int) -> str:
         message = f"After {tokens} tokens of other text, the server no longer answers a trivial question."
-        question = self._answered_question(rules.WRONG_ON_LONG_PROMPTS, message, filler)
-        return f"{question.answer}, after {tokens} tokens"
+        # Other text distracts even a healthy small model, so one answer of two will do.
+        questions = prompts.QUESTIONS[:2]
+        (answer,) = self._right_answers(questions, 1, rules.WRONG_ON_LONG_PROMPTS, message, filler)
+        return f"{answer}, after {tokens} tokens"
 
-    def _answered_question(self, rule: Rule, message: str | None = None, after: str = "") -> prompts.Question:
-        """One right answer of two will do: a small model may fumble any single question."""
-        evidence = []
-        for question in prompts.QUESTIONS[:2]:
-            right, said = self._examiner.ask(question, after)
-            if right:
-                return question
-            evidence += _wrong_answer(question, said)
-        raise KtctlError(rule.finding(message, evidence=evidence))
+    def _right_answers(
+        self,
+        questions: Sequence[prompts.Question],
+        needed: int,
+        rule: Rule,
+        message: str | None = None,
+        after: str = "",
+    ) -> list[str]:
+        """Asks only until the outcome is certain."""
+        right, wrong = [], []
+        for question in questions:
+            answered, said = self._examiner.ask(question, after)
+            if answered:
+                right.append(question.answer)
+            else:
+                wrong.append((f"asked: {question.text}", f"got:   {quoted(said)}, not {question.answer}"))
+            if len(right) == needed:
+                return right
+            if len(wrong) > len(questions) - needed:
+                break
+        raise KtctlError(rule.finding(message, evidence=chain(*wrong)))
 
 
 def _require_finite(reply: Reply) -> None:
@@ -173,7 +179,3 @@ def _compare(first: Reply, second: Reply, tolerance: float, rule: Rule, runs: st
 
 def _closeness(gap: float, tolerance: float) -> str:
     return f"{gap:.3f} nats apart (tolerance {tolerance})" if gap else "identical"
-
-
-def _wrong_answer(question: prompts.Question, said: str) -> list[str]:
-    return [f"asked: {question.text}", f"got:   {quoted(said)}, not {question.answer}"]

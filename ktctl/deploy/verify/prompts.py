@@ -10,23 +10,20 @@ class Question:
     text: str
     opening: str  # of a sentence that the answer ends
     answer: str
-    also: str = ""  # other ways to write the answer, as a pattern
 
     def answered_by(self, text: str) -> bool:
-        pattern = "|".join(filter(None, (self.answer, self.also)))
-        return re.search(rf"(?<![a-z0-9])({pattern})(?![a-z0-9])", text, re.IGNORECASE) is not None
+        return re.search(rf"(?<![a-z]){self.answer}(?![a-z])", text, re.IGNORECASE) is not None
 
 
 # Plain recall, which survives four bits in a model of a billion weights; "the day after Monday" does not.
-# No question holds its own answer, so a model that only echoes fails.
+# No question holds its own answer, so a model that only echoes fails. No answer is a number, which a damaged
+# model reaches by counting.
 QUESTIONS = (
     Question("What is the capital of France? Answer in one word.", "The capital of France is", "Paris"),
     Question("Who wrote Romeo and Juliet? Answer with the name.", "It was written by", "Shakespeare"),
-    Question("What is 7 + 5? Answer with the number.", "7 + 5 =", "12", "twelve"),
     Question("What is the capital of Japan? Answer in one word.", "The capital of Japan is", "Tokyo"),
-    Question(
-        "Who developed the theory of relativity? Answer with the name.", "It was developed by", "Einstein"
-    ),
+    Question("Which is the largest ocean? Answer with the name.", "The largest ocean is the", "Pacific"),
+    Question("Who developed the theory of relativity? Answer with the name.", "It was", "Einstein"),
 )
 
 # Unrelated subjects in ever new combinations, so that a long prompt visits most experts.

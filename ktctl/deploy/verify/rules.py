@@ -5,7 +5,7 @@ from ktctl.findings import Kind, Rule, Severity
 WRONG_ANSWER = Rule(
     "wrong-answer",
     Kind.WRONG_OUTPUT,
-    "The server runs, but does not know the answer to a trivial question.",
+    "The server runs, but gets most of five trivial questions wrong.",
     "Check the weights with `ktctl weights verify` and `ktctl doctor PROFILE`, or try a more precise "
     "placement.method. For a base model or random weights, set verify.known_answer to false.",
 )

@@ -32,8 +32,7 @@ class _Check:
 _CHECKS = (
     _Check("finite-logprobs", "Finite log probabilities", Depth.QUICK, Checks.finite_logprobs),
     _Check("repeatable", "Repeatable", Depth.QUICK, Checks.repeatable),
-    _Check("known-answer", "Known answer", Depth.ANSWER, Checks.known_answer),
-    _Check("knowledge", "More known answers", Depth.THOROUGH, Checks.knowledge),
+    _Check("known-answer", "Known answers", Depth.ANSWER, Checks.known_answer),
     _Check("repeatable-long", "Repeatable on a long prompt", Depth.LONG, Checks.repeatable_when_long),
     _Check("cached-replay", "Cached replay", Depth.LONG, Checks.cached_replay),
     _Check("shorter-after-longer", "Shorter after longer", Depth.LONG, Checks.shorter_after_longer),
@@ -63,7 +62,8 @@ class Report:
     def summary(self) -> str:
         """What the quick checks showed, in a few words."""
         passed = {outcome.id: outcome.detail for outcome in self.checks if outcome.status == "passed"}
-        parts = [passed.get("known-answer"), "repeatable" if "repeatable" in passed else None]
+        answers = passed.get("known-answer")
+        parts = [answers and f"known answers ({answers})", "repeatable" if "repeatable" in passed else None]
         return "; ".join(filter(None, parts)) or "it answers"
 
     def to_json(self) -> dict[str, Any]:
