@@ -11,10 +11,8 @@ from ktctl.engine.config import EngineConfig, Pool, parse_pools
 from ktctl.engine.packed import FOREIGN_CONVERSION, PackedFile
 from ktctl.findings import Kind, KtctlError, Rule, Severity
 from ktctl.model import ModelFacts
-from ktctl.model.decoder import Activation, activation_of
+from ktctl.model.decoder import Activation
 from ktctl.weights.manifest import Conversion
-
-__all__ = ["Activation", "CpuExperts", "activation_of", "load_experts", "open_experts", "start_workers"]
 
 ISA_VARIABLE = "KTCTL_ISA"
 
@@ -51,8 +49,9 @@ def start_workers(config: EngineConfig) -> _kernels.Workers:
     nodes = [-1 if pool.node is None else pool.node for pool in pools]
     workers = _kernels.Workers([pool.cpus for pool in pools], nodes, isa)
     log.info("%s kernels, threads by pool: %s", workers.isa, [len(pool.cpus) for pool in pools])
-    for warning in workers.warnings:
-        log.warning("warning[%s]: %s", NOT_PLACED.id, warning)
+    if denied := workers.warnings:
+        others = f" (and {len(denied) - 1} more refusals)" if len(denied) > 1 else ""
+        log.warning("warning[%s]: %s%s", NOT_PLACED.id, denied[0], others)
     return workers
 
 
