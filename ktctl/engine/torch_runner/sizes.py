@@ -12,7 +12,7 @@ STREAM_SLOT_BYTES = 512 * MIB  # each of two; larger layers stream in pieces
 # A sequence has its recurrent state and, in the next row, one snapshot to go back to.
 STATES_PER_CACHE = 2
 
-# Measured by kernels/bench/hybrid.py.
+# Estimates. kernels/bench/hybrid.py compares the totals with the real peaks.
 _CUDA_RUNTIME_VRAM = 900 * MIB  # the context, loaded kernels, cuBLAS workspaces, graphs and logits
 _CUDA_RUNTIME_RAM = 2400 * MIB
 _CPU_RUNTIME_RAM = 700 * MIB
