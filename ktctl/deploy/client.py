@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from ktctl.deploy.reply import Reply
+from ktctl.engine.serving.rules import NON_FINITE_LOGITS
 from ktctl.findings import Kind, KtctlError, Rule
 
 SERVER_UNREACHABLE = Rule(
@@ -23,6 +24,12 @@ REQUEST_REFUSED = Rule(
     "The server answered a request with an error.",
     "Its message names the cause; `ktctl logs NAME` may say more.",
 )
+SERVER_BUSY = Rule(
+    "server-busy",
+    Kind.DEPLOYMENT,
+    "The server takes no more requests for now.",
+    "Try again when it has fewer clients, or raise `concurrency` in the profile.",
+)
 KEY_REFUSED = Rule(
     "api-key-refused",
     Kind.SECURITY,
@@ -36,6 +43,11 @@ Watcher = Callable[[Reply], bool]  # sees the reply as it grows; returns True to
 _CONNECT_SECONDS = 10.0
 _PATIENCE_SECONDS = 1.0
 _WILDCARD_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_RULES_BY_STATUS: dict[int, Rule] = {
+    http.HTTPStatus.UNAUTHORIZED: KEY_REFUSED,
+    http.HTTPStatus.TOO_MANY_REQUESTS: SERVER_BUSY,
+    http.HTTPStatus.SERVICE_UNAVAILABLE: SERVER_BUSY,
+}
 
 
 def reachable_host(host: str) -> str:
@@ -47,7 +59,7 @@ class RefusedError(KtctlError):
     """The server is there, and said no."""
 
     def __init__(self, status: int, message: str) -> None:
-        rule = KEY_REFUSED if status == http.HTTPStatus.UNAUTHORIZED else REQUEST_REFUSED
+        rule = _RULES_BY_STATUS.get(status, REQUEST_REFUSED)
         super().__init__(rule.finding(f"The server answered {status}: {message}"))
         self.is_bad_request = status in (http.HTTPStatus.BAD_REQUEST, http.HTTPStatus.UNPROCESSABLE_ENTITY)
 
@@ -125,7 +137,7 @@ class Client:
                 connection.request(method, path, json.dumps(body) if body else None, self._headers)
                 with closing(connection.getresponse()) as response:
                     if response.status != http.HTTPStatus.OK:
-                        raise RefusedError(response.status, _error_message(response.read(1 << 16)))
+                        raise _refusal(response.status, response.read(1 << 16))
                     yield response
         except (OSError, http.client.HTTPException) as error:
             host, port = self._address
@@ -151,15 +163,19 @@ def _events(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
         except ValueError:
             event = None
         if field == b"error" or not isinstance(event, dict) or event.get("error"):
-            raise RefusedError(http.HTTPStatus.INTERNAL_SERVER_ERROR, _error_message(data))
+            raise _refusal(http.HTTPStatus.INTERNAL_SERVER_ERROR, data)
         yield event
 
 
-def _error_message(body: bytes) -> str:
+def _refusal(status: int, body: bytes) -> KtctlError:
     text = body.decode(errors="replace").strip()
     try:
         document = json.loads(text)
         error = document.get("error", document)
-        return str(error["message"] if isinstance(error, dict) else error)
+        if not isinstance(error, dict):
+            return RefusedError(status, str(error))
+        if error.get("code") == NON_FINITE_LOGITS.id:
+            return KtctlError(NON_FINITE_LOGITS.finding())
+        return RefusedError(status, str(error["message"]))
     except (ValueError, KeyError, AttributeError):
-        return text[:500]
+        return RefusedError(status, text[:500])

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ktctl.backends import get_backend
 from ktctl.backends.children import ChildError
 from ktctl.deploy import rules
-from ktctl.deploy.client import KEY_REFUSED, REQUEST_REFUSED
+from ktctl.deploy.client import KEY_REFUSED, SERVER_BUSY
 from ktctl.deploy.launch import launch, require_free_port, wait_until_loaded
 from ktctl.deploy.lockfile import LockFile, lock_path, write_lock
 from ktctl.deploy.notify import notify, under_systemd
@@ -25,6 +26,7 @@ from ktctl.findings import Finding, Kind, KtctlError, Severity
 from ktctl.planner.plan import Plan
 from ktctl.profile import Profile
 from ktctl.progress import Progress
+from ktctl.weights.rules import DAMAGED_PART
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,12 @@ def start(plan: Plan, progress: Progress, *, detached: bool) -> tuple[Server, Re
     """
     clear(Deployment(plan.case.profile.name), progress)
     server = launch(plan, progress, detached=detached)
-    return server, _bring_to_verified(server, progress)
+    try:
+        return server, _bring_to_verified(server, progress)
+    except KtctlError as error:
+        if error.findings[0].kind is not Kind.WRONG_OUTPUT or not plan.launch.conversion:
+            raise
+        raise KtctlError(*_silent_damage(plan.launch.conversion, progress), *error.findings) from error
 
 
 def record_lock(
@@ -176,7 +183,7 @@ def _recheck(server: Server, profile: Profile, progress: Progress) -> Report | N
     report = _verify(server, Depth.ANSWER, progress)
     if report.ok:
         return report
-    if report.findings[0].id == REQUEST_REFUSED.id and server.healthy():  # it is busy, not broken
+    if report.findings[0].id == SERVER_BUSY.id and server.healthy():
         raise KtctlError(*report.findings)
     progress.note(f"Starting {server.name} again. {report.findings[0].message}")
     server.stop(at_once=report.findings[0].id == rules.BACKEND_STALLED.id)
@@ -204,6 +211,13 @@ def _bring_to_verified(server: Server, progress: Progress) -> Report:
         server.abandon(error.findings if isinstance(error, KtctlError) else ())
         raise
     return report
+
+
+def _silent_damage(conversion: Path, progress: Progress) -> list[Finding]:
+    """What changed neither size nor time shows only in a full read, which also marks it for repair."""
+    from ktctl.weights import upkeep  # only a failure pays for the hub's client
+
+    return [finding for finding in upkeep.verify(conversion, progress) if finding.id == DAMAGED_PART.id]
 
 
 def _verify(server: Server, depth: Depth, progress: Progress) -> Report:

@@ -13,6 +13,7 @@ from ktctl.deploy.verify.checks import FRESH_TOLERANCE
 from ktctl.deploy.verify.examiner import Subject
 from ktctl.deploy.verify.prompts import QUESTIONS, filler
 from ktctl.deploy.verify.suite import Depth, verify
+from ktctl.engine.serving.rules import NON_FINITE_LOGITS
 from ktctl.progress import Progress
 from tests.support.stand_in import StandIn
 
@@ -60,7 +61,7 @@ def test_a_healthy_server_passes_every_check(faults, plan):
         ({"thinks": 5000, "thinks_aloud": True}, "known-answer", "wrong-answer"),
         ({"says": "A comparison of Parisians"}, "known-answer", "wrong-answer"),
         ({"forgets": ["Japan", "Romeo", "relativity"]}, "known-answer", "wrong-answer"),
-        ({"nan": True}, "finite-logprobs", "logprobs-not-finite"),
+        ({"nan": True}, "finite-logprobs", NON_FINITE_LOGITS.id),
         ({"wrong_when_cached": True}, "cached-replay", "cache-changes-answer"),
         ({"wrong_after_long": True}, "shorter-after-longer", "wrong-after-long-prompt"),
         ({"babbles_beyond": 600}, "known-answer-long", "wrong-on-long-prompts"),

@@ -56,6 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.path == "/flush_cache":
             server.cached = ""
             self.answer(200, {})
+        elif self.faults.get("refuses_with"):
+            self.refuse(self.faults["refuses_with"], "no")
         elif self.faults.get("crash_on_request"):
             os.kill(os.getpid(), signal.SIGKILL)
         elif self.faults.get("hang_on_request"):

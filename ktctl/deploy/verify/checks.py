@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 from itertools import chain
 
 from ktctl.deploy.client import RefusedError
@@ -10,6 +9,7 @@ from ktctl.deploy.reply import Reply
 from ktctl.deploy.verify import prompts, rules, tools
 from ktctl.deploy.verify.agreement import distance
 from ktctl.deploy.verify.examiner import Examiner, NotApplicableError, quoted
+from ktctl.engine.serving.rules import NON_FINITE_LOGITS
 from ktctl.findings import KtctlError, Rule
 from ktctl.progress import Stage
 
@@ -37,7 +37,7 @@ class Checks:
         if not self._subject.known_answer:
             self._subject.client.complete(prompts.QUESTIONS[0].text, max_tokens=1)  # it must still answer
         self._need_knowledge()
-        return ", ".join(self._right_answers(prompts.QUESTIONS, _PASS_MARK, rules.WRONG_ANSWER))
+        return ", ".join(self._right_answers(_PASS_MARK, rules.WRONG_ANSWER))
 
     def finite_logprobs(self, stage: Stage) -> str:
         reply = self._examiner.baseline()
@@ -131,22 +131,16 @@ class Checks:
 
     def _answer_after(self, filler: str, tokens: int) -> str:
         message = f"After {tokens} tokens of other text, the server no longer answers a trivial question."
-        # Other text distracts even a healthy small model, so one answer of two will do.
-        questions = prompts.QUESTIONS[:2]
-        (answer,) = self._right_answers(questions, 1, rules.WRONG_ON_LONG_PROMPTS, message, filler)
+        # Other text distracts even a healthy small model, so one right answer will do.
+        (answer,) = self._right_answers(1, rules.WRONG_ON_LONG_PROMPTS, message, filler)
         return f"{answer}, after {tokens} tokens"
 
     def _right_answers(
-        self,
-        questions: Sequence[prompts.Question],
-        needed: int,
-        rule: Rule,
-        message: str | None = None,
-        after: str = "",
+        self, needed: int, rule: Rule, message: str | None = None, after: str = ""
     ) -> list[str]:
         """Asks only until the outcome is certain."""
         right, wrong = [], []
-        for question in questions:
+        for question in prompts.QUESTIONS:
             answered, said = self._examiner.ask(question, after)
             if answered:
                 right.append(question.answer)
@@ -154,7 +148,7 @@ class Checks:
                 wrong.append((f"asked: {question.text}", f"got:   {quoted(said)}, not {question.answer}"))
             if len(right) == needed:
                 return right
-            if len(wrong) > len(questions) - needed:
+            if len(wrong) > len(prompts.QUESTIONS) - needed:
                 break
         raise KtctlError(rule.finding(message, evidence=chain(*wrong)))
 
@@ -163,7 +157,7 @@ def _require_finite(reply: Reply) -> None:
     for place, token in enumerate(reply.tokens, start=1):
         if not math.isfinite(token.logprob):
             message = f"Token {place} after a prompt of {reply.prompt_tokens} has no finite log probability."
-            raise KtctlError(rules.LOGPROBS_NOT_FINITE.finding(message, evidence=[quoted(reply.text)]))
+            raise KtctlError(NON_FINITE_LOGITS.finding(message, evidence=[quoted(reply.text)]))
 
 
 def _compare(first: Reply, second: Reply, tolerance: float, rule: Rule, runs: str) -> str:

@@ -16,12 +16,6 @@ WRONG_ON_LONG_PROMPTS = Rule(
     "Turn GPU prefill off (placement.gpu_prefill_threshold: 0), keep the KV cache at 16 bits, "
     "or lower context to what the model was trained for.",
 )
-LOGPROBS_NOT_FINITE = Rule(
-    "logprobs-not-finite",
-    Kind.WRONG_OUTPUT,
-    "The model's output holds NaN or infinity.",
-    "Check the weights with `ktctl weights verify`; if they are intact, try another placement.method.",
-)
 NOT_REPEATABLE = Rule(
     "not-repeatable",
     Kind.WRONG_OUTPUT,

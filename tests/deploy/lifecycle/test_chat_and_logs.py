@@ -23,8 +23,9 @@ def test_chat(running, monkeypatch):
 
 
 def test_neither_model_nor_log_steers_the_terminal(site):
-    site.misbehave(logs=STEERING, says=f"Paris {STEERING}")
+    site.misbehave(logs=STEERING)
     assert ktctl("up", site.profile, "-d").status == 0
+    site.misbehave(says=f"Paris {STEERING}")
     shown = [ktctl("chat", "demo", "Hi").stdout, ktctl("logs", "demo").stdout]
     ktctl("down", "demo")
     site.misbehave(logs=f"error: {STEERING}", exits=3)

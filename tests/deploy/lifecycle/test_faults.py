@@ -7,12 +7,16 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from ktctl.deploy.processes import ProcessId
+from ktctl.engine.serving.rules import NON_FINITE_LOGITS
+from ktctl.model.safetensors import read_header
+from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import ktctl
-from tests.support.deployments import finding_ids, spawn_ktctl, wait_for
+from tests.support.deployments import Site, finding_ids, spawn_ktctl, wait_for
 
 # Runs `up -d`, and is killed as the named function is called.
 KILLED_AT = """
@@ -113,6 +117,31 @@ def test_a_backend_that_hangs_later_is_replaced(running):
     assert state() == "unresponsive"
     assert_up_recovers(running)
     assert not frozen.alive()
+
+
+@pytest.mark.parametrize(
+    ("status", "finding", "spared"), [(503, "server-busy", True), (500, "request-refused", False)]
+)
+def test_up_spares_a_busy_server_but_not_a_broken_one(running, status, finding, spared):
+    first = running.processes()
+    running.misbehave(refuses_with=status)
+    assert finding_ids(ktctl("up", running.profile, "-d", "--json"))[0] == finding
+    assert (running.processes() == first) == spared
+
+
+def test_weights_that_rotted_unseen_are_named_and_then_mended(tmp_path):
+    model = write_checkpoint(tmp_path / "model")
+    site = Site(tmp_path, "tiny", model=str(model), backend="bundled", resources={"gpus": []})
+    site.edit(verify={"known_answer": False}, placement={"method": "bf16", "threads": 1})
+    part = Path(ktctl("pull", site.profile, "--json").json["conversion"]) / "experts-001.safetensors"
+    before, start = part.stat(), read_header(part).tensors["down"].offset
+    part.write_bytes(part.read_bytes()[:start] + b"\xff" * 64 * 1024)
+    os.truncate(part, before.st_size)
+    os.utime(part, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    refused = ktctl("up", site.profile, "-d", "--json")
+    assert finding_ids(refused)[:2] == ["conversion-damaged", NON_FINITE_LOGITS.id]
+    assert ktctl("up", site.profile, "-d").status == 0
 
 
 def test_workers_of_a_killed_supervisor_are_found(site):
