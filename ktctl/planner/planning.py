@@ -53,15 +53,23 @@ def _other_method(solver: Solver, chosen: Attempt) -> Attempt | None:
 
 def _refuse(solver: Solver) -> Plan:
     options = [solver.nearest(problem, solver.contexts[0]) for problem in solver.problems]
-    nearest = min(options, key=lambda option: option.nearest.distance)
-    cause = nearest.nearest.cause
-    others = [_also_refused(option.nearest) for option in options if option.nearest.cause != cause]
+    nearest = min(options, key=lambda option: (option.nearest.distance, not _is_curable(option.nearest)))
+    causes, others = [nearest.nearest.cause], []
+    for attempt in (option.nearest for option in options):
+        if attempt.cause not in causes:
+            causes.append(attempt.cause)
+            others.append(_also_refused(attempt))
     findings = [*solver.findings, *nearest.best.findings, *_machine_concerns(nearest.best), *others]
     if solver.lock and first_working(replace(solver, inventory=replace(solver.inventory, lock=None))):
         findings.append(rules.LOCK_OUTGROWN.finding("Without the lock file there is a plan."))
     return Plan(
         nearest.best, reasons.explain(solver, nearest.best, ()), in_order(findings, solver.profile.allow)
     )
+
+
+def _is_curable(attempt: Attempt) -> bool:
+    """Whether its cause comes with an edit that keeps the backend."""
+    return bool(attempt.cause.changes.keys() - {"backend"})
 
 
 def _machine_concerns(attempt: Attempt) -> list[Finding]:

@@ -8,7 +8,9 @@ import pytest
 
 from ktctl.backends.inventory import Filesystem, Inventory
 from ktctl.backends.ktransformers.folders import ConvertedFolder
+from ktctl.model import catalogue
 from ktctl.model.describe import describe_model
+from ktctl.model.facts import ModelFile
 from ktctl.planner import make_plan
 from ktctl.profile import Profile
 from ktctl.units import GIB
@@ -138,3 +140,13 @@ def test_weights_without_a_tokenizer_are_refused_on_every_backend(tmp_path):
     (folder / "tokenizer.json").unlink()
     plan = make_plan(Profile(model=str(folder)), make_machine(), describe_model(str(folder)))
     assert errors(plan) == ["tokenizer-missing"]
+
+
+def test_of_backends_that_come_equally_near_the_one_with_a_cure_is_shown():
+    model = catalogue.find("moonshotai/Kimi-K2-Instruct").facts
+    files = {"support_files": (ModelFile("tokenizer_config.json", 1),), "shards": (ModelFile("a", None),)}
+    model = replace(model, has_remote_code=True, source=replace(model.source, **files))
+    machine = make_machine(ram_gib=2048, gpus=[{**RTX_4090, "memory_gib": 96}])
+    plan = make_plan(Profile(model=model.source.name), machine, model)
+    assert plan.remedies[0].changes == {"trust_remote_code": True}
+    assert ids(plan).count("needs-remote-code") == 1

@@ -106,8 +106,9 @@ _ALIASES = {
     "FP16": "F16",
     "FP32": "F32",
 }
-_PUBLISHERS_MIX = re.compile(r"(?:UD-)?(I?Q[1-8])_[A-Z0-9_]+")
+_PUBLISHERS_MIX = re.compile(r"(?:UD-)?I?Q([1-8])_[A-Z0-9_]+")
 _NEXT_BETTER = {
+    "IQ1_M": "Q2_K",
     "Q2_K": "Q3_K",
     "Q3_K": "Q4_K",
     "Q4_K": "Q6_K",
@@ -125,7 +126,7 @@ def find_quant(name: str) -> Quant | None:
     if related := _QUANTS.get(name.removeprefix("UD-")):
         return replace(related, name=name, dense=_better_of(related.base, "Q5_K"), makeable=False)
     if mix := _PUBLISHERS_MIX.fullmatch(name):
-        base = "Q8_0" if mix[1].endswith("8") else f"Q{mix[1][-1]}_K"
+        base = {"1": "IQ1_M", "8": "Q8_0"}.get(mix[1], f"Q{mix[1]}_K")
         if base in _NEXT_BETTER:
             return Quant(name, base, _NEXT_BETTER[base], 1 / 6, _better_of(base, "Q5_K"), makeable=False)
     return None

@@ -33,6 +33,7 @@ def test_rows_that_are_no_multiple_of_256_take_a_wider_type():
     ("spelling", "name", "makeable"),
     [
         ("q4_k", "Q4_K_M", True),
+        ("iq1_s_r4", "IQ1_S_R4", False),
         ("mxfp4_moe", "MXFP4", True),
         ("tq1_0", "TQ1_0", True),
         ("iq2_xxs", "IQ2_XXS", False),
