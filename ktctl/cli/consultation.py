@@ -64,7 +64,7 @@ def consult(request: Request) -> bool:
         if request.report:
             extras["report"] = str(_write_report(visit, request.report_file))
     if request.fix and request.profile:
-        extras["fix"] = _offer_repair(request, request.profile, ranked(visit.outcomes))
+        extras["fix"] = _offer_repair(request, request.profile, visit)
         if extras["fix"]["applied"]:
             visit = _visit(request, None)
             if not request.as_json:
@@ -206,12 +206,18 @@ def _write_report(visit: _Visit, file: Path | None) -> Path:
     return file
 
 
-def _offer_repair(request: Request, profile: Path, findings: list[Finding]) -> dict[str, Any]:
+def _offer_repair(request: Request, profile: Path, visit: _Visit) -> dict[str, Any]:
+    from ktctl.deploy.planning import plan_for
     from ktctl.doctor.repair import propose_repair
 
-    edit = propose_repair(profile, findings)
+    repair = propose_repair(
+        profile, ranked(visit.outcomes), lambda changed: plan_for(changed, visit.machine).plan.findings
+    )
+    edit = repair.edit
     console = output.stderr() if request.as_json else output.stdout()
     console.print()
+    for reason in repair.rejected:
+        console.print(Text(output.harmless(reason)), soft_wrap=True)
     if edit is None:
         console.print("No finding has a cure in the profile.")
         return {"diff": "", "applied": False}

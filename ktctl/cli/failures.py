@@ -4,6 +4,7 @@ import errno
 import os
 import traceback
 
+from ktctl.doctor.shortages import ACCESS_DENIED, DISK_FULL, HOST_MEMORY
 from ktctl.findings import Finding, Kind, Rule
 
 WRONG_USAGE = Rule(
@@ -14,25 +15,6 @@ INTERRUPTED = Rule(
     Kind.DEPLOYMENT,
     "The command was interrupted.",
     "Run it again: downloads and conversions carry on where they stopped.",
-)
-OS_NO_SPACE = Rule(
-    "os-no-space",
-    Kind.DISK_SHM,
-    "A file could not be written because its disk or quota is full.",
-    "Free some space, or point KTCTL_HOME (ktctl's data) or HF_HOME (downloads) at a larger disk. "
-    "Then run the command again: finished work is kept.",
-)
-OS_PERMISSION = Rule(
-    "os-permission",
-    Kind.PERMISSION,
-    "The system refused access to a file.",
-    "Check its owner and mode, and that its disk is not read-only. KTCTL_HOME moves ktctl's own data.",
-)
-OS_NO_MEMORY = Rule(
-    "os-no-memory",
-    Kind.HOST_OOM,
-    "ktctl itself ran out of memory.",
-    "Stop other programs, or raise the limit of this shell or container.",
 )
 OS_FAILURE = Rule(
     "os-failure",
@@ -48,20 +30,20 @@ INTERNAL_ERROR = Rule(
 )
 
 _RULES_BY_ERRNO: dict[int | None, Rule] = {
-    errno.ENOSPC: OS_NO_SPACE,
-    errno.EDQUOT: OS_NO_SPACE,
-    errno.EFBIG: OS_NO_SPACE,
-    errno.EACCES: OS_PERMISSION,
-    errno.EPERM: OS_PERMISSION,
-    errno.EROFS: OS_PERMISSION,
-    errno.ENOMEM: OS_NO_MEMORY,
+    errno.ENOSPC: DISK_FULL,
+    errno.EDQUOT: DISK_FULL,
+    errno.EFBIG: DISK_FULL,
+    errno.EACCES: ACCESS_DENIED,
+    errno.EPERM: ACCESS_DENIED,
+    errno.EROFS: ACCESS_DENIED,
+    errno.ENOMEM: HOST_MEMORY,
 }
 
 
 def explain(error: Exception) -> Finding:
     """The finding for an exception that no layer below had a rule for."""
     if isinstance(error, MemoryError):
-        return OS_NO_MEMORY.finding()
+        return HOST_MEMORY.finding("ktctl itself ran out of memory.")
     if isinstance(error, OSError):
         place = f": {os.fsdecode(error.filename)}" if isinstance(error.filename, str | bytes) else ""
         return _RULES_BY_ERRNO.get(error.errno, OS_FAILURE).finding(f"{error.strerror or error}{place}")

@@ -57,10 +57,10 @@ def test_wrong_usage_is_one_document_and_status_2(words):
 @pytest.mark.parametrize(
     ("error", "status", "finding"),
     [
-        (OSError(errno.ENOSPC, "No space left on device", "/data/x"), 1, "os-no-space"),
-        (PermissionError(errno.EACCES, "Permission denied", "/data/x"), 1, "os-permission"),
+        (OSError(errno.ENOSPC, "No space left on device", "/data/x"), 1, "no-space-left"),
+        (PermissionError(errno.EACCES, "Permission denied", "/data/x"), 1, "file-access-denied"),
         (OSError(errno.EIO, "Input/output error"), 1, "os-failure"),
-        (MemoryError(), 1, "os-no-memory"),
+        (MemoryError(), 1, "host-out-of-memory"),
         (KeyboardInterrupt(), 130, "interrupted"),
         (ZeroDivisionError(), 1, "internal-error"),
     ],

@@ -130,6 +130,15 @@ def test_fix_cures_the_profile_and_keeps_its_comments(profile, monkeypatch):
     assert profile.read_text().endswith("# keep this\n")
 
 
+def test_fix_leaves_out_a_change_that_would_not_plan(profile, listener, tmp_path):
+    listener.close()
+    before = profile.read_text()
+    (tmp_path / "log").write_text("request (9000000 tokens) exceeds the available context size (64 tokens)")
+    result = ktctl("doctor", "--fix", "--yes", profile, "--log", tmp_path / "log")
+    assert profile.read_text() == before
+    assert "(changing context) does not plan" in result.stdout
+
+
 def test_a_report_holds_the_facts_and_no_secret(profile, tmp_path, monkeypatch):
     monkeypatch.setenv("DOOR", "marlin77")
     with profile.open("a") as file:

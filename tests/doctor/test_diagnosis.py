@@ -88,6 +88,41 @@ def test_what_the_server_survived_is_a_warning():
     assert has_errors(diagnose(f"{READY}{OOM}"))
 
 
+@pytest.mark.parametrize(
+    "log",
+    [
+        f"{READY}Traceback (most recent call last):\nKeyboardInterrupt\n",
+        f"{READY}SIGTERM received. Draining requests\nKilled\n",
+        f"Traceback (most recent call last):\nModuleNotFoundError: No module named 'spare'\n{READY}",
+        "Error while downloading from https://hf.co/x: Read timed out.\nDownload complete.\n",
+        "a 1.0 requires b==2, but you have b 3 which is incompatible.\nSuccessfully installed b-3\n",
+    ],
+)
+def test_a_run_that_did_its_work_or_was_stopped_has_not_failed(log):
+    assert not has_errors(diagnose(log))
+
+
+def test_serving_without_the_gpus_is_a_failure():
+    log = "ggml_cuda_init: failed to initialize CUDA: unknown error\nmain: server is listening\n"
+    assert ids(diagnose(log), "error") == ["gpu-not-responding"]
+
+
+def test_an_earlier_warning_yields_to_an_error_of_another_kind():
+    log = f"WARNING: libibverbs.so.1: cannot open shared object file\n{OOM}"
+    assert ids(diagnose(log))[0] == "gpu-out-of-memory"
+
+
+def test_a_class_told_from_the_wording_says_so_and_yields_to_a_known_cause():
+    vague = "RuntimeError: the quokka's width is not a multiple of 7\n"
+    [finding] = diagnose(vague)
+    assert (finding.kind, "does not know this exact error" in finding.message) == (Kind.SHAPE_ALIGNMENT, True)
+    assert ids(diagnose(vague + OOM)) == ["gpu-out-of-memory"]
+
+
+def test_a_bare_exception_is_a_failure():
+    assert ids(diagnose("Exception: the burrow is closed\n"), "error") == ["unrecognised-failure"]
+
+
 def test_a_harmless_line_does_not_hide_the_same_error_elsewhere():
     log = (
         "Ignore import error when loading x: No module named 'a'\nModuleNotFoundError: No module named 'b'\n"

@@ -2,7 +2,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ktctl.doctor.launch.importing import import_script
@@ -10,6 +10,7 @@ from ktctl.doctor.launch.shell import read_commands
 from ktctl.findings import BadInputError
 from ktctl.profile import load_profile, parse_profile
 from tests.support.cli import ktctl
+from tests.support.fuzzing import fuzzer
 from tests.support.logs import ids
 
 SGLANG = "python -m sglang.launch_server --model-path org/model"
@@ -195,7 +196,7 @@ PIECES = [
 NOISE = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=10).map("".join)
 
 
-@settings(max_examples=400)
+@fuzzer(400)
 @given(NOISE, st.sampled_from([SGLANG, LLAMA]), NOISE)
 def test_any_script_gives_a_valid_profile_or_a_refusal(before, command, after):
     imported = None

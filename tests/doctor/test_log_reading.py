@@ -3,12 +3,13 @@ import io
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ktctl.doctor.logs import diagnose_log
 from ktctl.doctor.logs.reading import BLOCK_BYTES
 from ktctl.findings import has_errors
+from tests.support.fuzzing import fuzzer
 from tests.support.logs import diagnose, ids
 
 CAUSE = "RuntimeError: CUDA error: out of memory"
@@ -108,7 +109,7 @@ FRAGMENTS = [
 ]
 
 
-@settings(max_examples=150)
+@fuzzer(150)
 @given(
     st.lists(st.sampled_from(FRAGMENTS) | st.binary(max_size=12), max_size=14),
     st.sampled_from([None, 0, 1, -9, -11, 134, 255, -64]),

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ktctl.doctor.signatures.host import DISK_FULL, SHM_FULL, THREAD_LIMIT
+from ktctl.doctor.shortages import DISK_FULL
+from ktctl.doctor.signatures.host import SHM_FULL, THREAD_LIMIT
 from ktctl.findings import Finding, Kind, Rule, Severity
 from ktctl.machine import Machine, sysfs
 from ktctl.units import GIB, format_bytes

@@ -8,6 +8,7 @@ from ktctl.backends.ktransformers import rules as kt
 from ktctl.backends.llamacpp import rules as llama
 from ktctl.backends.remote_code import NEEDS_REMOTE_CODE
 from ktctl.doctor.port import PORT_IN_USE
+from ktctl.doctor.shortages import HOST_MEMORY
 from ktctl.doctor.signatures import arguments, defects, gpu, host, models, network, packages
 from ktctl.findings import Finding
 from ktctl.planner.rules import TOO_MANY_POOLS
@@ -166,7 +167,7 @@ _ADVISERS: dict[str, Callable[[Finding, Facts], Finding]] = {
     defects.STALLED.id: _shorter_chunks,
     gpu.GPU_MEMORY.id: _less_vram,
     gpu.NO_ROOM_FOR_KV.id: _less_vram,
-    host.HOST_MEMORY.id: _less_ram,
+    HOST_MEMORY.id: _less_ram,
     host.KILLED.id: _less_ram,
     host.THREAD_LIMIT.id: _fewer_threads,
     kt.SLICE_ALIGNMENT.id: _aligned_pools,

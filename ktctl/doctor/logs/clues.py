@@ -1,12 +1,13 @@
 """Lines that name no failure, but say how a run went and what it ran with."""
 
 from ktctl.doctor.logs.scanner import Scan
-from ktctl.doctor.signatures.base import CHILD_FAILED
+from ktctl.doctor.signatures.base import ASKED_TO_STOP, CHILD_FAILED
 
+ENDING = "The process ended with "
 OWN_REPORT = r"(?-i:\b(?P<severity>error|warning)\[(?P<id>[a-z][a-z0-9-]{1,60})\]): (?P<message>.{1,400})"
 # These two count only where no signature does.
 EXCEPTION = (
-    r"(?-i:\b\w*[A-Za-z](Error|Exception))(: \S|\s*$)|what\(\): +\S"
+    r"(?-i:\b(\w*[A-Za-z]Error|\w*Exception))(: \S|\s*$)|LLVM ERROR: |what\(\): +\S"
     r"|uncaught exception of type|panicked at|error loading model: \S"
 )
 COMPLAINT = r"\b(error|fatal|critical|failed|failure|cannot|could not|unable to|aborted)\b|错误|失败"
@@ -15,13 +16,20 @@ READY = (
     r"server is fired up and ready|starting the main loop|main: server is listening"
     r"|\w: (listening on http|model loaded\s*$)|(?-i: Ready)\s*$"
 )
+# Work got done, which says less than READY: a server's front end can outlive its workers.
+WORKING = (
+    r"Uvicorn running on|all slots are idle|(Decode|Prefill) batch[.,]|\beval (time =|rate:)|HTTP/1\.1. 200"
+    r"|cuda graph end|Successfully installed|Download complete|Fetching \d+ files: 100%"
+)
+# llama.cpp serves on without its GPUs.
+GPUS_GIVEN_UP = r"ggml_cuda_init: failed to initialize"
+TRACEBACK = r"Traceback \(most recent"
 DEATH = (
-    CHILD_FAILED + r"|Traceback \(most recent|terminate called|terminating (due to|with) uncaught"
+    CHILD_FAILED + r"|terminate called|terminating (due to|with) uncaught"
     r"|core dumped|核心已转储|Fatal Python error"
     r"|exiting due to|(failed|unable) to load model|scheduler is dead|\(exit code: -?[1-9]"
-    r"|exited with (exit )?(code|status) -?[1-9]|Main process exited, code=(killed|dumped)|"
-    r"The process ended with "
-    r"|(?-i:\bAborted\b|\bKilled\b)|error: subprocess-exited-with-error"
+    r"|exited with (exit )?(code|status) -?[1-9]|Main process exited, code=(killed|dumped)"
+    rf"|{ENDING}|(?-i:\bAborted\b|\bKilled\b)|error: subprocess-exited-with-error"
 )
 LAUNCH = r"-m +sglang\.launch_server\s|\bsglang +serve\s|\bllama-(server|cli)(\.exe)? +(-|\\)"
 
@@ -36,7 +44,7 @@ _FACTS = {
     "placement.tensor_parallel": rf"[ (]tp_size{_EQUALS}(?P<value>\d{{1,3}})\b",
 }
 
-CLUES = (READY, DEATH, LAUNCH, *_FACTS.values())
+CLUES = (READY, WORKING, GPUS_GIVEN_UP, TRACEBACK, DEATH, ASKED_TO_STOP, ENDING, LAUNCH, *_FACTS.values())
 
 
 def stated_facts(scan: Scan) -> dict[str, str]:

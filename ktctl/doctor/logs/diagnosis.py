@@ -2,9 +2,9 @@
 
 import re
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import chain, takewhile
 from pathlib import Path
@@ -15,47 +15,17 @@ from ktctl.doctor.logs.advice import advise
 from ktctl.doctor.logs.launches import judge_launch
 from ktctl.doctor.logs.reading import read_blocks
 from ktctl.doctor.logs.scanner import Sample, Scan, Scanner, Sighting
-from ktctl.doctor.outcome import urgency
+from ktctl.doctor.logs.weighing import Suspicion, distinct, weigh
 from ktctl.doctor.redaction import hide_secrets
 from ktctl.doctor.rulebook import find_rule
 from ktctl.doctor.signatures import SIGNATURES
 from ktctl.doctor.signatures.base import Role, Signature
-from ktctl.findings import Finding, Kind, Rule, Severity, has_errors
+from ktctl.findings import Finding, Severity
 from ktctl.machine import Machine
 
-UNRECOGNISED = Rule(
-    "unrecognised-failure",
-    Kind.UNKNOWN,
-    "The log shows a failure that ktctl does not know. These are its likeliest lines.",
-    "Start from the lines shown. `ktctl doctor --report` writes a file to attach to a bug report.",
-)
-NOTHING_FOUND = Rule(
-    "no-failure-found",
-    Kind.UNKNOWN,
-    "The log shows no failure that ktctl knows, and no server becoming ready.",
-    "If something did fail, capture standard error too (2>&1), and look for an OOM kill in `journalctl -k`.",
-    Severity.NOTE,
-)
-STARTED = Rule(
-    "server-started",
-    Kind.HEALTHY,
-    "The server became ready, and no failure follows.",
-    "Nothing to fix. `ktctl verify` checks that a running server's answers are right.",
-    Severity.NOTE,
-)
-
 _EVIDENCE_LINES = 3
-_LIKELIEST_LINES = 5
 _SHELL_SIGNAL_BASE = 128
-_ENDING = "The process ended with "
-
-
-@dataclass(frozen=True)
-class _Suspicion:
-    role: Role
-    finding: Finding
-    first_offset: int
-    last_offset: int
+_WARNING = re.compile(r"\bWARNING\b|[Ww]arning: |^[\d.]+ W ")
 
 
 def diagnose_log(
@@ -77,7 +47,7 @@ def diagnose_log(
     launched_with, broken_rules = judge_launch(scan, machine)
     facts = {**clues.stated_facts(scan), **launched_with, **(settings or {})}
     suspicions = [*_own_reports(scan), *_recognised(scan, facts)]
-    findings = _weigh(scan, suspicions, broken_rules)
+    findings = weigh(scan, suspicions, broken_rules)
     return [_without_secrets(finding) for finding in findings]
 
 
@@ -96,10 +66,10 @@ def _ending(exit_status: int | None) -> Iterator[bytes]:
         how = f"exit status {exit_status}"
         with suppress(ValueError):
             how = signal.Signals(-exit_status if exit_status < 0 else exit_status - _SHELL_SIGNAL_BASE).name
-        yield f"\n{_ENDING}{how}.\n".encode()
+        yield f"\n{clues.ENDING}{how}.\n".encode()
 
 
-def _own_reports(scan: Scan) -> Iterator[_Suspicion]:
+def _own_reports(scan: Scan) -> Iterator[Suspicion]:
     """ktctl and its engine print whole findings."""
     for sample in scan.samples(clues.OWN_REPORT):
         if rule := find_rule(sample.values["id"]):
@@ -112,10 +82,10 @@ def _own_reports(scan: Scan) -> Iterator[_Suspicion]:
                 evidence=[line[2:] for line in details if line.startswith("| ")] or [sample.excerpt],
             )
             role = Role.CAUSE if finding.severity is Severity.ERROR else Role.HARMLESS
-            yield _Suspicion(role, finding, sample.offset, sample.offset)
+            yield Suspicion(role, finding, sample.offset, sample.offset)
 
 
-def _recognised(scan: Scan, facts: Mapping[str, Any]) -> Iterator[_Suspicion]:
+def _recognised(scan: Scan, facts: Mapping[str, Any]) -> Iterator[Suspicion]:
     for signature in SIGNATURES:
         seen = [scan.sightings[pattern] for pattern in signature.patterns if pattern in scan.sightings]
         applies = signature.given in (None, *scan.sightings) and signature.unless not in scan.sightings
@@ -123,11 +93,12 @@ def _recognised(scan: Scan, facts: Mapping[str, Any]) -> Iterator[_Suspicion]:
             samples = sorted((each for one in seen for each in one.samples), key=lambda each: each.offset)
             values = {name: value for sample in reversed(samples) for name, value in sample.values.items()}
             finding = advise(_finding(signature, samples, values), {**facts, **values})
-            yield _Suspicion(
+            yield Suspicion(
                 signature.role,
                 replace(finding, message=finding.message + _where(samples[0], seen)),
                 samples[0].offset,
                 max(sighting.last_offset for sighting in seen),
+                only_warned=all(_WARNING.search(sample.excerpt) for sample in samples),
             )
 
 
@@ -137,88 +108,23 @@ def _finding(signature: Signature, samples: list[Sample], values: Mapping[str, s
             return template and template.format_map(values)
         return None
 
+    message = filled(signature.message) or signature.rule.condition
     return signature.rule.finding(
-        filled(signature.message),
+        f"ktctl does not know this exact error; it is of this class: {message}"
+        if signature.role is Role.WORDED
+        else message,
         fix=filled(signature.fix),
         severity=None if signature.role is Role.HARMLESS else Severity.ERROR,
-        evidence=_distinct(sample.excerpt for sample in samples)[:_EVIDENCE_LINES],
+        evidence=distinct(sample.excerpt for sample in samples)[:_EVIDENCE_LINES],
     )
 
 
-def _distinct(lines: Iterable[str]) -> list[str]:
-    """Lines that differ only in their numbers, such as times and ranks, are repeats."""
-    by_shape: dict[str, str] = {}
-    for line in lines:
-        by_shape.setdefault(re.sub(r"\d+", "0", line), line)
-    return list(by_shape.values())
-
-
 def _where(first: Sample, seen: list[Sighting]) -> str:
-    if first.excerpt.startswith(_ENDING):
+    if first.excerpt.startswith(clues.ENDING):
         return ""
     most = max(seen, key=lambda sighting: sighting.count)
     repeats = f", {'' if most.counted_all else 'over '}{most.count} times" if most.count > 1 else ""
     return f" (line {first.line_number}{repeats})"
-
-
-def _weigh(scan: Scan, suspicions: list[_Suspicion], broken_rules: list[Finding]) -> list[Finding]:
-    ready, died = scan.sightings.get(clues.READY), clues.DEATH in scan.sightings
-    suspicions.sort(key=lambda suspicion: (suspicion.role, suspicion.first_offset))
-    by_role: dict[Role, list[Finding]] = {role: [] for role in Role}
-    for suspicion in suspicions:
-        # The server came up in spite of it, or for a suspect, never went down.
-        survived = (
-            ready
-            and not died
-            and (suspicion.last_offset < ready.last_offset or suspicion.role is Role.SUSPECT)
-        )
-        by_role[suspicion.role].append(_at_most_warning(suspicion.finding) if survived else suspicion.finding)
-    causes, symptoms, suspects, vague, harmless = by_role.values()
-
-    leading = causes if has_errors(causes) else [*symptoms[:1], *causes]
-    if not has_errors(leading):
-        raised = clues.EXCEPTION in scan.sightings and (died or not ready)
-        failed = died or raised or has_errors(vague)
-        blamed = broken_rules if failed or not (ready or suspicions) else []
-        if has_errors(blamed) or not raised:
-            leading += [*blamed, *suspects]
-        if not has_errors(leading):
-            leading += vague[:1] or ([_unrecognised(scan)] if failed else [])
-    findings = _once_each([*leading, *map(_at_most_warning, [*suspects, *broken_rules]), *harmless])
-    if all(finding.severity is Severity.NOTE for finding in findings):
-        findings += _verdict(scan, ready, is_explained=bool(findings))
-    return sorted(findings, key=urgency)
-
-
-def _at_most_warning(finding: Finding) -> Finding:
-    return replace(finding, severity=Severity.WARNING) if finding.severity is Severity.ERROR else finding
-
-
-def _once_each(findings: Iterable[Finding]) -> list[Finding]:
-    by_id: dict[str, Finding] = {}
-    for finding in findings:
-        by_id.setdefault(finding.id, finding)
-    return list(by_id.values())
-
-
-def _unrecognised(scan: Scan) -> Finding:
-    return UNRECOGNISED.finding(evidence=_likeliest_lines(scan))
-
-
-def _likeliest_lines(scan: Scan) -> list[str]:
-    exceptions = [*scan.samples(clues.EXCEPTION), *scan.samples(clues.OWN_REPORT)]
-    alarming = [sample.excerpt for sample in exceptions or scan.samples(clues.COMPLAINT)]
-    last = scan.last_lines[-2 if alarming else -_LIKELIEST_LINES :]
-    return _distinct([*_distinct(alarming)[:_LIKELIEST_LINES], *last])
-
-
-def _verdict(scan: Scan, ready: Sighting | None, is_explained: bool) -> list[Finding]:
-    if ready:
-        return [STARTED.finding(evidence=[ready.first.excerpt])]
-    if is_explained:
-        return []
-    severity = Severity.WARNING if clues.COMPLAINT in scan.sightings else None
-    return [NOTHING_FOUND.finding(severity=severity, evidence=_likeliest_lines(scan))]
 
 
 def _without_secrets(finding: Finding) -> Finding:

@@ -9,7 +9,7 @@ from typing import Any
 from ktctl.doctor.logs.sieve import Sieve, compiled
 
 # Once a pattern has been examined this often, blocks that show nothing else are passed over.
-_MAX_EFFORT = 128
+_MAX_EFFORT = 32
 _MAX_SAMPLES = 8
 _MAX_MATCHES_IN_A_LINE = 32
 _EXCERPT_BYTES = 400
@@ -48,6 +48,10 @@ class Scan:
 
     def samples(self, pattern: str) -> list[Sample]:
         return self.sightings[pattern].samples if pattern in self.sightings else []
+
+    def last_offset(self, pattern: str) -> int:
+        """-1 for a pattern that was never seen."""
+        return self.sightings[pattern].last_offset if pattern in self.sightings else -1
 
 
 @dataclass(frozen=True)

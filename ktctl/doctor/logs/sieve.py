@@ -1,34 +1,41 @@
 """Which of many patterns could match a text, found in one quick pass.
 
-One automaton of whole patterns would need a state for every mix of half-crossed gaps such as `.{0,200}`. So
-the sieve looks only for the stretches between the gaps.
+One automaton of whole patterns would need a state for every mix of half-crossed gaps such as `.{0,200}` and
+`\\S+`. So the sieve looks only for the stretches between the gaps.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import re2
 
 _GAP = re.compile(r"(?<!\\)(?:\.|\[\^\\?.\])\{\d+,\d\d+\}\??")
-_TOKEN = re.compile(rf"{_GAP.pattern}|\\.|\[(?:\\.|[^]\\])+\]|.")
+_GAP_OR_WORD = re.compile(rf"{_GAP.pattern}|(?:\\[wS]|\])[*+]")
+_TOKEN = re.compile(r"(?:\\.|\[(?:\\.|[^]\\])+\]|\(\?|.)(?:[*+?]|\{[\d,]+\})*")
+# RE2 caches automaton states up to these sizes.
+_SIEVE_BYTES = 128 << 20
+_PATTERN_BYTES = 1 << 20
+_TELLING_LENGTH = 10  # less than this is found in every block
 
 
 class Sieve:
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns
-        self._stretches = re2.Set.SearchSet(_options())
+        self._stretches = re2.Set.SearchSet(_options(_SIEVE_BYTES))
         ids: dict[str, int] = {}
-        # For a stretch, the alternatives that begin with it: their pattern, and all that they need.
+        # For a stretch, the alternatives whose longest it is: their pattern, and all that they need.
         self._uses: dict[int, list[tuple[int, set[int]]]] = defaultdict(list)
         for index, pattern in enumerate(patterns):
             for stretches in _alternatives(pattern):
                 for stretch in stretches:
                     if stretch not in ids:
                         ids[stretch] = self._stretches.Add(_by_line(stretch))
-                self._uses[ids[stretches[0]]].append((index, {ids[stretch] for stretch in stretches}))
+                longest = ids[max(stretches, key=len)]
+                self._uses[longest].append((index, {ids[stretch] for stretch in stretches}))
         self._stretches.Compile()
 
     def candidates(self, text: bytes) -> list[int]:
@@ -43,7 +50,7 @@ class Sieve:
 
 @cache
 def compiled(pattern: str) -> Any:
-    return re2.compile(_by_line(pattern), _options())
+    return re2.compile(_by_line(pattern), _options(_PATTERN_BYTES))
 
 
 def _by_line(pattern: str) -> bytes:
@@ -51,23 +58,41 @@ def _by_line(pattern: str) -> bytes:
 
 
 def _alternatives(pattern: str) -> list[list[str]]:
-    alternatives, depth = [[""]], 0
-    for token in _TOKEN.findall(pattern):
-        depth += {"(": 1, ")": -1}.get(token, 0)
-        if depth == 0 and token == "|":
-            alternatives.append([""])
-        elif depth == 0 and _GAP.match(token):
-            alternatives[-1].append("")
+    """For each alternative of a pattern, stretches that all of its matches hold."""
+    alternatives: list[list[str]] = [[]]
+    for atom in _atoms(pattern):
+        if atom == "|":
+            alternatives.append([])
         else:
-            alternatives[-1][-1] += token
-    return [[stretch for stretch in stretches if stretch] for stretches in alternatives]
+            alternatives[-1].append(atom)
+    return [_stretches(atoms) for atoms in alternatives]
 
 
-def _options() -> Any:
+def _atoms(pattern: str) -> Iterator[str]:
+    """Characters, classes and outermost groups, each with its repeat."""
+    atom, depth = "", 0
+    for token in _TOKEN.findall(pattern):
+        atom += token
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
+        if depth == 0:
+            yield atom
+            atom = ""
+
+
+def _stretches(atoms: list[str]) -> list[str]:
+    def between(cut: re.Pattern[str]) -> list[str]:
+        runs = groupby(atoms, key=lambda atom: cut.search(atom) is not None)
+        return ["".join(run) for is_cut, run in runs if not is_cut]
+
+    plain = between(_GAP_OR_WORD)
+    return plain if sum(map(len, plain)) >= _TELLING_LENGTH else between(_GAP)
+
+
+def _options(max_bytes: int) -> Any:
     options = re2.Options()
     options.encoding = re2.Options.Encoding.LATIN1  # every byte is a character, valid UTF-8 or not
     options.case_sensitive = False
     options.never_nl = True
     options.log_errors = False
-    options.max_mem = 256 << 20
+    options.max_mem = max_bytes
     return options

@@ -12,8 +12,13 @@ from ktctl.doctor.signatures import (
     network,
     packages,
     weights,
+    wording,
 )
+from ktctl.doctor.signatures.base import Role
 
 # Where two signatures match the same text the earlier wins, so the catch-alls come last.
-_TOPICS = (harmless, gpu, cuda, models, weights, network, builds, packages, host, arguments, defects)
-SIGNATURES = [signature for topic in _TOPICS for signature in topic.SIGNATURES]
+_TOPICS = (harmless, gpu, cuda, weights, network, builds, packages, models, host, arguments, defects, wording)
+SIGNATURES = sorted(
+    (signature for topic in _TOPICS for signature in topic.SIGNATURES),
+    key=lambda each: each.role is Role.VAGUE,
+)

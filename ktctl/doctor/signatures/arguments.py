@@ -51,6 +51,8 @@ SIGNATURES = [
         r"exceeds the available context size|exceed_context_size_error|context_length_exceeded",
         r"exceeds the model.{1,2}s maximum context length|context shift is disabled",
         r"longer than the maximum model length",
+        r"(prompt|input|sequence)( length)? ...(too long|exceeds)...(context|max_seq_len|cache_lens|n_ctx)",
+        r"exceeds max_position_embeddings|does not fit in the slot context|n_keep: \d+ ?>= n_ctx",
         message="A request of {tokens} tokens is longer than the context of {limit}.",
     ),
     cause(
@@ -61,7 +63,8 @@ SIGNATURES = [
     ),
     suspect(
         KV_POOL_TOO_SMALL,
-        r"failed to find (free space in the KV cache|a (memory|KV cache) slot)|KV cache pool is full",
+        r"failed to find (free space in the KV cache|a (memory|KV cache) slot)",
+        r"KV cache pool is full|failed to find (a |KV cache )slot for|not enough cells in kv cache",
     ),
     cause(
         PROMPT_TOO_LONG,
@@ -122,6 +125,7 @@ SIGNATURES = [
         r"unrecognized arguments: |error: (argument -|ambiguous option|the following arguments are required)",
         r"error while handling (argument|environment variable)|the argument has been removed",
         r"No such option: -",
+        r"Could not consume arg: |The function received no value for the required argument",
         r"expected value for argument|unknown buffer type|Unsupported cache type",
         r"error: (invalid parameter|--model)",
         r"served_model_name cannot contain a colon|Invalid attention backend|Unsupported kv_cache_dtype",
@@ -129,10 +133,21 @@ SIGNATURES = [
         r"model does not support different K \(|device \S+ does not support split buffers|invalid device: ",
         r"Error: ...(are mutually exclusive|[Pp]lease (set|add|enable|specify) .?--[a-z])",
         r"(Value|Assertion)Error: ...SGLANG_[A-Z_0-9]+|Invalid value for '?-",
+        r"chunked_prefill_size must be divisible by page_size|n_ctx_seq == 0|malformed KV override",
+        r"Unknown (load_format|dtype|FP8 GEMM backend)|Invalid quantization choice|backend requested via --",
+        r"is not supported for quantization method ...Supported dtypes|invalid (choice|int value): ",
+        r"No such file or directory: .\S*(optimize_rules\S*|\.jinja|\.ya?ml)['\"]",
+        r"error: (failed to open file|unknown value for|invalid value)",
     ),
     symptom(
         FLAG_REFUSED,
         r"(Value|Assertion)Error: ...(\s--[a-z]+-[a-z]|is not compatible with|is only supported with)",
         r"(ValueError|AssertionError): --[a-z]",
+    ),
+    symptom(
+        FLAG_REFUSED,
+        r"(?-i:\b(Value|Assertion)Error\b)",
+        message="SGLang's own check of its flags failed.",
+        given=r"server_args\.py., line \d+, in (check_|_handle_|_validate|validate_)",
     ),
 ]

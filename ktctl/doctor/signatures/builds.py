@@ -1,6 +1,6 @@
 """Compiling: at install time, or kernels at start-up."""
 
-from ktctl.doctor.signatures.base import cause, symptom
+from ktctl.doctor.signatures.base import cause, suspect, symptom
 from ktctl.findings import Kind, Rule
 
 TOOL_MISSING = Rule(
@@ -65,6 +65,7 @@ SIGNATURES = [
         r"(No package|Package) .(?P<name>[\w.+-]+).(, required by \S+)? (not )?found",
         r"(?P<name>[\w-]+) (library |headers? )?(was )?not found[,.;] (please )?install",
         r"required packages? (was|were) not found|does not contain a CMakeLists\.txt file",
+        r"FindHWLOC needs|(?P<name>hwloc|numa|libnuma|NUMA library)(-dev)? (is )?not found",
         r"Could not find \w+_LIBRARY",
         message="The build needs {name}, which is not installed.",
     ),
@@ -73,15 +74,20 @@ SIGNATURES = [
         r"unsupported (GNU|clang|Microsoft Visual Studio) version|CMake [\d.]+ or higher is required",
         r"unrecognized command.line option .{1,3}-(m|std)|bad value \S+ for .{1,3}-march",
         r"Error: no such instruction",
+        r"too old version of GCC|C\+\+\d\d or later compatible compiler is required",
         r"Error: unsupported instruction|Compatibility with CMake < [\d.]+ has been removed",
         r"required version by CUDA|requires the language dialect|Value .c\+\+\d+. is not defined for option",
         r"parameter packs not expanded with|exception specification is incompatible with that of previous",
+        r"error: .{1,3}(std::)?(format|barrier|span|filesystem|ranges)\b...(not a member|not been declared)",
+        r"attribute ...argument .{1,3}(amx|avx)[\w-]+.{1,3} is unknown|Unknown CMake command",
         r"error: .{1,3}(_mm\d*_\w+|_tile_\w+|__m\d+bh).{1,3} (was not declared|does not name)",
     ),
+    suspect(BUILD_FAILED, r"ld returned 1 exit status", unless=r"cannot find -l(aio|cufile)\b"),
     symptom(
         BUILD_FAILED,
         r"\.(c|cc|cpp|cu|cuh|h|hpp)[:(]\d+[:)]\d*:? (fatal )?error:|undefined reference to|CMake Error",
-        r"ninja: build stopped|Ninja build failed|Error building extension|ld returned 1 exit status",
+        r"ninja: build stopped|Ninja build failed|Error building extension",
+        r"error: command .\S*(gcc|g\+\+|cc|cl\.exe). failed with exit|\berror (C|LNK)\d{4}: ",
         r"Failed (building|to build) (wheel|installable wheels)",
         r"Command .{1,20}/(gcc|cc|g\+\+)'.{0,600}non-zero exit",
         r"Command ..cmake'.{0,600}non-zero exit|make(\[\d+\])?: \*\*\* ...Error \d",

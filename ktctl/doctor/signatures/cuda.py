@@ -90,6 +90,8 @@ SIGNATURES = [
         r"couldn.t communicate with the NVIDIA driver|NVMLError_(LibraryNotFound|DriverNotLoaded)",
         r"could not select device driver ...gpu|unknown or invalid runtime name: nvidia",
         r"nvidia-container-cli: initialization error|libnvidia-ptxjitcompiler",
+        r"nvidia-container-cli: (device|mount|ldcache) error",
+        r"failed to discover GPU vendor|unresolvable CDI dev",
         r"PTX JIT compiler library not found",
         r"RuntimeError: (0 active drivers|Failed to infer device type)|nvidia-smi not found",
         r"(CUDA error|RuntimeError):? ...no (CUDA|ROCm)-capable device",
@@ -120,6 +122,8 @@ SIGNATURES = [
         r"NVCC version (must be|should be)|requires CUDA ?(>= ?)?1\d\.\d",
         r"CUDA 1\d\.\d+ or (higher|newer|later) is req",
         r"SM 12\.x requires CUDA|invalid value for --gpu-architecture",
+        r"nvcc fatal +: Unknown option",
+        r"error: identifier .(__nv_|cuda|CUDA_|CU_|cublas|CUBLAS_)\w+. is undefined",
         message="The CUDA toolkit in use cannot compile for {target}.",
     ),
     cause(
@@ -127,6 +131,7 @@ SIGNATURES = [
         r"detected CUDA version \([\d.]+\) mismatches",
         r"CUDA compiler and CUDA toolkit headers are incompatible",
         r"cuDNN version incompatibility|CUDNN_STATUS_(SUBLIBRARY_)?VERSION_MISMATCH",
+        r"nvrtc: error: failed to open libnvrtc-builtins|cudaErrorSymbolNotFound|named symbol not found",
     ),
     cause(
         kt.CUDA_TOOLKIT,
@@ -140,7 +145,16 @@ SIGNATURES = [
         r"fatal error: (cuda\w*|cublas\w*|nvrtc|curand\w*|cusparse)\.h: No such file",
         r"cannot find -l(cud\w+|cublas)",
         r"Unsupported backend: CUDA_HOME",
+        r"No such file or directory: .\S*(ptxas|cuobjdump)|Cannot find ptxas",
+        r"(ptxas|cicc): (command )?not found",
+        r"CMAKE_CUDA_ARCHITECTURES must be (non-empty|valid)|CUDA compiler identification is unknown",
         message="CUDA code had to be compiled, and no complete CUDA toolkit was found.",
+    ),
+    cause(
+        kt.CUDA_TOOLKIT,
+        r"unsupported operand type.s. for \+: .NoneType. and .str",
+        message="The build looked for nvcc, and CUDA_HOME is not set.",
+        given=r"bin/nvcc|get_cuda_bare_metal_version",
     ),
     cause(
         CUDA_WHEELS_MIXED,

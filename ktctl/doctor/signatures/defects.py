@@ -26,10 +26,10 @@ GPU_KERNEL_FAULT = Rule(
 )
 NOT_A_NUMBER = Rule(
     "output-not-finite",
-    Kind.WEIGHTS_MISMATCH,
-    "The model computed NaN or infinity, most often because the method does not match the weights.",
-    "Check the method against the checkpoint's precision, and converted weights against the pool count. "
-    "`ktctl doctor PROFILE` does both.",
+    Kind.BACKEND_BUG,
+    "The backend computed NaN or infinity: a kernel overflowed, or misread the weights.",
+    "Rule out weights of another precision or pool count with `ktctl doctor PROFILE`, then try another "
+    "method or attention backend. " + _REPORT,
 )
 STALLED = Rule(
     "backend-watchdog",
@@ -59,7 +59,7 @@ _SEGFAULT = death_by(
     "Ошибка сегментирования",
 )
 _CONVERTING = r"online quant from bf16|via online quantization|convert_cpu_weights"
-_BACKEND_FRAME = r"File .{1,200}[/\\](sglang|kt_kernel|ktransformers|sgl_kernel|flashinfer)[/\\]"
+_BACKEND_FRAME = r"File .{1,200}\b(sglang|kt.kernel|ktransformers|sgl_kernel|flashinfer)[/\\]"
 
 SIGNATURES = [
     cause(llama.REPACK_ASSERT, r"GGML_ASSERT\(params->wsize >= ...mmid_row_mapping"),
@@ -84,7 +84,9 @@ SIGNATURES = [
         r"INTERNAL ASSERT FAILED|memory leak detected!|Assertion `...' failed",
         r"not enough space in the context.s memory pool|in a buffer \S+ that cannot run the operation",
         r"Unexpected empty grammar stack|Invalid diff: |inconsistent sequence positions",
-        r"Cannot re-initialize CUDA in forked subprocess|PassManager::run failed|torch\._dynamo\.exc\.",
+        r"llama[\w/-]*\.(cpp|h):\d+: fatal error|GGML_ABORT|Failed to parse input at pos|Assertion failed: ",
+        r"ggml[\w/-]*\.(c|cpp|cu|cuh):\d+: ...(unsupported|not supported)|This should not happen",
+        r"Cannot re-initialize CUDA in forked subprocess|torch\._dynamo\.exc\.",
     ),
     symptom(
         GPU_KERNEL_FAULT,
@@ -101,16 +103,18 @@ SIGNATURES = [
     vague(
         INTERNAL_EXCEPTION,
         r"(?-i:\b(Attribute|Name|UnboundLocal|Index|Type|ZeroDivision)Error): ",
-        r"RuntimeError: ...(size of tensor|shape|[Ss]izes of tensors|dtype|reshape|scalar type|contiguous|"
-        r"size 0)",
+        r"RuntimeError: ...(sizes? of (the )?tensor|shape|dtype|scalar type|contiguous|size 0)",
+        r"RuntimeError: ...(must match|out of (bounds|range)|same type|event loop)",
+        r"(?-i:\bNotImplementedError\s*$)|PicklingError|cannot pickle|pydantic_core\.\S*ValidationError",
+        r"(?-i:\b(Key|Overflow|Recursion)Error: |\bAssertionError\s*$)|ValueError: ...values to unpack",
         given=_BACKEND_FRAME,
     ),
     vague(
         NATIVE_CRASH,
         *_SEGFAULT,
         r"double free or corruption|(free|malloc|munmap_chunk)\(\): (invalid|corrupted|unaligned)",
-        r"corrupted size vs",
+        r"corrupted (size vs|double-linked list)|0xc0000005|-1073741819|pure virtual method called",
         r"stack smashing detected|Floating point exception|浮点数例外",
-        r"std::(logic_error|out_of_range|length_error)",
+        r"std::(logic_error|out_of_range|length_error|regex_error|bad_\w+)|json\.exception\.\w+",
     ),
 ]

@@ -80,6 +80,8 @@ SIGNATURES = [
         r"(cuda|hip)Malloc\w*(\(\))? failed|cudaErrorMemoryAllocation|(CUDA|HIP)_?ERROR_?OUT_?OF_?MEMORY",
         r"CU(BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED|CUDA error: the resource allocation failed",
         r"ErrorOutOfDeviceMemory|Device memory allocation of size \d+ failed|OUT_OF_DEVICE_MEMORY",
+        r"ErrorOutOfPoolMemory|ran out of (GPU|device) memory|MPS backend out of memory",
+        r"(Not enough|Insufficient) (free )?(GPU memory|device memory|VRAM)|Error \d+: out of memory",
         r"kIOGPUCommandBufferCallbackErrorOutOfMemory|Failed to CUDA (calloc|malloc)",
         r"(unable|failed) to allocate (CUDA|ROCm|Vulkan|SYCL)\d+ buffer",
         r"Free memory on device ...is less than desired GPU memory utilization",
@@ -121,6 +123,12 @@ SIGNATURES = [
         r"CUBLAS_STATUS_ARCH_MISMATCH|Arch conditional MMA instruction used without",
         r"LLVM ERROR: Cannot select|Triton only supports devices of CUDA Capability",
         r"ptxas...\.target sm_\d+ or higher",
+        r"requires? _*CUDA_ARCH_* ?>=|Unsupported conversion from b?f16|Unsupported rounding mode for conv",
+        r"Unsupported (GPU|CUDA|SM|device) arch(itecture)?: ?\d",
+        r"Error: ...not (implemented|supported) (for|on) (this |the |current )+(GPU|device)",
+        r"ptxas...uses too much shared data|Error.{0,9} ...\bsm_?(9|10)0a? (or \w+ )?(is )?required",
+        r"Target SM ARCH unknown",
+        r"Error: ...compute capability ...(or (higher|greater|above|newer)|is not supported)",
         r"Expected is_sm\d+\w* ...to be true|fp8_blockwise_scaled_\w+ for current compute",
     ),
     cause(
@@ -134,6 +142,8 @@ SIGNATURES = [
         r"CUBLAS_STATUS_NOT_SUPPORTED|the requested functionality is not supported",
         r"cutlass\w* ...Error Internal|RuntimeError: Error Internal|gemm_op\.can_implement",
         r"cutlass::Status::kSuccess",
+        r"not implemented for .Float8_e\w+|cudaFuncSetAttribute...invalid argument",
+        r"Failed to (initialize the TMA descriptor|run cutlass)|PassManager::run failed",
     ),
     cause(
         kt.UNEQUAL_GPUS,
@@ -162,6 +172,8 @@ SIGNATURES = [
         r"must be divisible by (moe_tp_size|ep_size|number of nodes|attn_cp_size)",
         r"Tensor parallel size \d+ is greater than the number of experts|supports TP sizes 1",
         r"AssertionError: \d+ is not divisible by \d+",
+        r"Error: ...\b(tp|tp_size|ep_size|dp_size|tensor.parallel.size)\b...divisible",
+        r"Error: ...divisible by ...\b(tp|tp_size|ep_size|dp_size|world.size)\b",
     ),
     cause(WRONG_DEVICE, r"Expected all tensors to be on the same device"),
     symptom(
@@ -180,6 +192,8 @@ SIGNATURES = [
         r"Dist(Store|Network)Error|Timed out after \d+ seconds waiting for clients",
         r"Gloo connectFullMesh failed|Bootstrap : no socket interface found",
         r"gloo/transport/...(Unable to find (address|interface)|Timed out waiting)",
+        r"gloo/transport/...(Connection (closed|reset) by peer|Read error|Connection refused)",
+        r"nvshmem\w* ...(failed|error)|DeepEP error|Timeout ...waiting for ...ranks?",
     ),
     suspect(NCCL_FAILED, r"NCCL WARN ...(fail|error|unable|could not)"),
 ]

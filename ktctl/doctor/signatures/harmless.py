@@ -55,7 +55,10 @@ SIGNATURES = [
         r"Skipping import of cpp extensions" + _REST,
         r"(flashinfer|flash_attn|vllm|deep_?ep|mooncake|torchao) (is )?not (found|installed)[,.] (use|fall|"
         r"skip)",
+        r"Failed to load \w+ variant: " + _REST,
+        r"cannot find -l(aio|cufile)\b.{0,40}",  # DeepSpeed's probes for optional operators
         r"no balance_serve|No module named .vllm\._version.",
+        r"No CUDA runtime is found, using CUDA_HOME|Triton is not supported on current platform, roll back",
         r"(warn|warning|skipping)\b.{0,120}(No module named|cannot import name|ImportError)" + _REST,
     ),
     harmless(
@@ -75,6 +78,8 @@ SIGNATURES = [
         r"disabling CUDA graphs due to",
         r"compute buffer allocation failed, retrying without pipeline parallelism",
         r"quantization is not fully optimized yet",
+        r"(Failed to (load|import)|Could not (load|import)) ...[.,;] (Disabling|Skipping|Falling back)",
+        r"only supported on ...(, skip|will use the)",
         r"(only supported|not supported|not available|requires) ...(fall(s|ing)? ?back to|using \w+ "
         r"instead|, disabling)",
     ),
@@ -129,5 +134,7 @@ SIGNATURES = [
         r"No (HuggingFace )?chat template found",
         r"Using FP8 KV cache but no scaling factors provided",
         r"Running pip as the .root. user",
+        r"Overriding a previously registered kernel",
+        r"Could NOT find (NCCL|OpenMP|Git|OpenSSL)\b",
     ),
 ]

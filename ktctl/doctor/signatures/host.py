@@ -1,25 +1,18 @@
 """The machine: RAM, instruction sets, NUMA and threads, disks, permissions."""
 
 from ktctl.backends.ktransformers import rules as kt
-from ktctl.doctor.signatures.base import CHILD_FAILED, cause, suspect, symptom
+from ktctl.doctor.shortages import ACCESS_DENIED, DISK_FULL, HOST_MEMORY
+from ktctl.doctor.signatures.base import ASKED_TO_STOP, CHILD_FAILED, cause, suspect, symptom
 from ktctl.findings import Kind, Rule
 from ktctl.machine.rules import AMX_NOT_GRANTED
 from ktctl.planner.rules import TOO_MANY_POOLS
 
-HOST_MEMORY = Rule(
-    "host-out-of-memory",
-    Kind.HOST_OOM,
-    "RAM ran out, on the machine, on one NUMA node or under a container's limit.",
-    "Use a smaller method or context, spread the pools over every NUMA node, or raise the limit. "
-    "`ktctl plan` adds up what a set-up needs.",
-)
 KILLED = Rule(
     "killed",
     Kind.HOST_OOM,
     "The process got SIGKILL with no error of its own. That is nearly always the kernel's OOM killer.",
-    "Confirm with `journalctl -k |"
-    " grep -i 'killed process'`. Then use a smaller method or context, spread the "
-    "pools over every NUMA node, or raise the container's memory limit.",
+    "Confirm with `journalctl -k | grep -i 'killed process'`. Then use a smaller method or context, spread "
+    "the pools over every NUMA node, or raise the container's memory limit.",
 )
 ILLEGAL_INSTRUCTION = Rule(
     "illegal-instruction",
@@ -41,12 +34,6 @@ THREAD_LIMIT = Rule(
     "No more threads could be started.",
     "Raise the limit (`ulimit -u`, systemd's TasksMax, Docker's --pids-limit), or use fewer threads.",
 )
-DISK_FULL = Rule(
-    "no-space-left",
-    Kind.DISK_SHM,
-    "A disk or quota is full.",
-    "Free space, or move the files: HF_HOME for downloads, weights.store for conversions, TMPDIR for builds.",
-)
 SHM_FULL = Rule(
     "shared-memory-full",
     Kind.DISK_SHM,
@@ -66,12 +53,6 @@ BUS_ERROR = Rule(
     "A mapped page could not be supplied: /dev/shm is full, or a mapped file is shorter than it claims.",
     "Check `df /dev/shm` (in Docker, --shm-size 16g) and the sizes of the weight files.",
 )
-ACCESS_DENIED = Rule(
-    "file-access-denied",
-    Kind.PERMISSION,
-    "The process may not read or write a file.",
-    "Correct the owner or mode, or the container's user and mounts. kt-kernel's converter writes mode 0600.",
-)
 OPEN_FILES = Rule(
     "open-file-limit",
     Kind.SYSTEM_LIBRARY,
@@ -86,7 +67,7 @@ def death_by(name: str, number: int, *phrases: str) -> tuple[str, ...]:
         rf"(?-i:\bSIG{name}\b)|code=(killed|dumped), status={number}/|\bsignal[ :=]+{number}\b",
         rf"(exit|return)(ed)?( with)?( non-zero)?[ _]?(exit )?(code|status)?[ :=(]+"
         rf"(-{number}|{128 + number})\b",
-        rf"terminated with (code )?-{number}\b",
+        rf"terminated with (code )?-{number}\b|unexpectedly failed with (an )?exit ?code[ =]{number}\b",
         "|".join(phrases),
     )
 
@@ -101,6 +82,10 @@ SIGNATURES = [
         r"Cannot allocate memory|无法分配内存|memory allocation of \d+ bytes failed|paging file is too small",
         r"(aligned_alloc|posix_memalign|numa_alloc\w*|malloc) failed",
         r"ggml_aligned_malloc: insufficient memory",
+        r"WinError 1455|os error 1455|页面文件太小|requires more system memory|encountered bad_alloc",
+        r"failed to allocate (output buffer of size|a \d+-byte staging buffer)",
+        r"Failed to allocate aligned memory",
+        r"node running low on memory|The node was low on resource: memory|Memory allocation failed",
         r"ggml_backend_cpu\w*: failed to allocate buffer",
         r"(unable|failed) to allocate (CPU\w*|AMX|CUDA_Host) buffer",
         r"GGML_ASSERT\(ctx->mem_buffer != NULL\)|ErrorOutOfHostMemory|Not enough host memory available",
@@ -118,8 +103,9 @@ SIGNATURES = [
         death_by("KILL", 9)[0],
         r"(?-i:\bKilled)( {2,}|\s*$| python| \.?/| llama| \[)",
         r"已杀死|已殺死|強制終了|죽었음|Getötet|Processus arrêté|Убито",
+        r"zsh: killed |\] +(\+ )?\d+ killed  ",
         r"Terminado \(killed\)|(?-i:\b(Morto|Ucciso)\b)",
-        unless=CHILD_FAILED,
+        unless=f"{CHILD_FAILED}|{ASKED_TO_STOP}",
     ),
     cause(
         AMX_NOT_GRANTED,
@@ -130,6 +116,7 @@ SIGNATURES = [
         kt.METHOD_ISA,
         r"(?P<method>\w+) backend not available\. Required ISA",
         r"AMX backend not available|requires a newer CPU ISA than this host|the host CPU lacks AMX",
+        r"but the current CPU does not support|Error: ...requires (a CPU with )?(AVX-?512|AVX2|AMX)",
         r"requires that CPU has AMX support|No \w+ backend (is )?available ...after runtime selection",
         r"(cannot import name|has no attribute) .AMX\w*_?MOE\w*. ?(from .[\w.]+.)?",
         message="This build of kt-kernel has no {method} kernel for this CPU's instruction sets.",
@@ -148,6 +135,7 @@ SIGNATURES = [
         ),
         r"signal: illegal instruction|CPU does not support x86-64-v\d",
         r"CPU ISA level is lower",
+        r"CPU doesn.t support (AVX|AMX)",
         r"inlining failed in call to ...target specific option mismatch",
     ),
     suspect(
@@ -177,6 +165,9 @@ SIGNATURES = [
         r"hwloc_set_\w+bind failed|Failed to (bind|set) (thread|memory|membind|cpubind)",
         r"alloc \d+ from other numa",
         r"This system does not support NUMA policy|libnuma: Warning|NUMA (is )?not available",
+        r"(Invalid|Unknown) NUMA (node|id)",
+        r"numa_(run_on_node|bind|sched_setaffinity)\w*(\(\))?:? (failed|Invalid)",
+        r"cpu argument \S+ is out of range|Requested CPUs are not available",
         r"Not enough set bits in CPU mask|invalid CPU (number|\d+)|CPU number \d+ is not eligible",
         unless=r"NUMA node \d+ not found",
     ),
@@ -201,6 +192,8 @@ SIGNATURES = [
         r"设备上没有空间|磁盘空间不足",
         r"not enough space on the disk|No writable sgl-kernel-kt payload cache|\d+ requested and \d+ written",
         r"PytorchStreamWriter failed writing|basic_ios::clear: iostream error|\[Errno 27\] File too large",
+        r"unexpected pos \d+ vs \d+|unexpected fwrite number of bytes|low on resource: ephemeral-storage",
+        r"[Nn]ot enough (disk|free) space|Insufficient disk space",
     ),
     suspect(DISK_FULL, r"Not enough free disk space to download"),
     cause(DISK_FAULT, r"Input/output error|Stale file handle|Transport endpoint is not connected"),

@@ -29,7 +29,6 @@ BLOCK_ALIGNMENT = Rule(
 SIGNATURES = [
     cause(
         kt.CHUNK_ALIGNMENT,
-        r"chunked_prefill_size must be divisible by page_size",
         r"max_m = (\d*[13579]|\d*[02468][26]|\d*[13579][048])\b...M_STEP",
     ),
     cause(
@@ -52,11 +51,14 @@ SIGNATURES = [
         r"not a multiple of block size|with block size \d+ does not divide",
         r"are not divisible by 256, required for.{0,12}$",
         r"GGML_ASSERT\(...% (ggml_blck_size|QK\w+)|Invalid thread config: ",
+        r"in_features=\d+ is not divisible by scale columns",
+        r"Can.t quantize tensor with shape|shape \[[\d, ]+\] must be divisible by block",
         message="A slice of {size} is not a multiple of the quantization block, {step}.",
     ),
     cause(
         UNKNOWN_ARCHITECTURE,
         r"unknown (model architecture|pre-tokenizer type|tokenizer|projector type): \W?(?P<name>[\w.-]+)",
+        r"tensor \S+ has invalid (ggml )?type \d+",
         r"has model type .(?P<name>[\w.-]+). but Transformers does not recognize",
         r"Model architectures? \W{0,3}(?P<name>\w+)\W{0,3} (are|is) not supported",
         r"(?P<name>\w+) has no (SGlang|vLLM) implementation",
@@ -66,7 +68,7 @@ SIGNATURES = [
         r"method)[: ]+\W{0,2}(?P<name>\w+)",
         r"architecture (?P<name>[\w.-]+) is not supported yet",
         r"KeyError: .(?P<name>\w+For(CausalLM|ConditionalGeneration))",
-        r"has invalid ggml type|this GGUF file is version \d+ but this software",
+        r"this GGUF file is version \d+ but this software",
         r"BPE pre-tokenizer was not recognized",
         r"Unrecognized configuration class|Tokenizer class \w+ does not exist",
         r"did not match any variant of untagged enum",
@@ -75,6 +77,9 @@ SIGNATURES = [
         r"Only SiLU activation is supported",
         r"Quant method is not yet supported|key not found in model: |error loading model hyperparameters",
         r"Unsupported head.?(dim|size)|Unsupported (activation|scoring function|hidden_act)",
+        r"unknown (rope scaling|pooling|expert gating)|error loading model vocabulary: unknown",
+        r"Unsupported (quant(ization)?[ _](type|format|config|scheme)|weight strategy|rope.type)",
+        r"Error: ...\b(model|architecture)( type)? \S+ is not (yet |currently )?supported",
         message="This version of the backend does not know {name}.",
     ),
     cause(
@@ -84,6 +89,12 @@ SIGNATURES = [
     ),
     cause(kt.FAMILY_LIMIT, r"Error: GLM-5-Next ...(does not support|requires|accepts only|not adapted)"),
     symptom(UNKNOWN_ARCHITECTURE, r"'\w+Config' object has no attribute"),
+    symptom(
+        UNKNOWN_ARCHITECTURE,
+        r"KeyError: .(?P<name>\w+)",
+        message="This version of the backend does not know {name}.",
+        given=r"CONFIG_MAPPING\[|default_optimize_rules\[|custom_models\[|ROPE_INIT_FUNCTIONS\[",
+    ),
     symptom(
         TEMPLATE_FAILED,
         r"chat template parsing error|failed to parse chat template|this custom template is not supported",

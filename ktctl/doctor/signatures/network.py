@@ -61,6 +61,7 @@ SIGNATURES = [
         r"ProxyError|(Unable to|Cannot) connect to proxy|Unknown scheme for proxy URL",
         r"407 Proxy Authentication",
         r"Using SOCKS proxy, but|Missing dependencies for SOCKS support|Tunnel connection failed",
+        r"ERROR: The requested URL could not be retrieved|proxyconnect tcp",
     ),
     cause(
         model.HUB_RATE_LIMIT,
@@ -83,6 +84,7 @@ SIGNATURES = [
         r"40[13] (Client Error|Unauthorized|Forbidden)..." + _HUB,
         r"HfHubHTTPError: ...\b40[13]\b|Invalid (user token|credentials in Authorization header)",
         r"model is private or does not exist|User Access Token ...is expired",
+        r"LocalTokenNotFoundError|GET failed \(40[13]\)",
         r"download failed: ...status: 40[13]",
         r"HTTP status client error \(40[13]",
     ),
@@ -96,6 +98,11 @@ SIGNATURES = [
         r"CERTIFICATE_VERIFY_FAILED|invalid peer certificate",
         r"SSL (server|certificate) (verification failed|problem)",
     ),
+    suspect(
+        model.HUB_UNREACHABLE,
+        r"thrown while requesting (HEAD|GET)",
+        r"Error while downloading from http.{0,900}",  # it goes on to resume
+    ),
     symptom(
         model.HUB_UNREACHABLE,
         r"CAS (service|Client) error|xethub\.hf\.co...(error|failed|timed out)",
@@ -107,6 +114,8 @@ SIGNATURES = [
         model.HUB_UNREACHABLE,
         r"LocalEntryNotFoundError|We couldn.t connect to ",
         r"cannot find the (requested files|appropriate snapshot)",
+        r"Force download failed due to|repository cannot be accessed|pull model manifest: ",
+        r"modelscope\S*\.(NotExist|FileDownload|Request)Error|download failed: ...status: \d+",
         rf"ConnectionPool\(host=.[\w.-]*{_HUB}...(Max retries exceeded|timed out)",
         r"50\d Server Error..." + _HUB,
         r"HfHubHTTPError|FileMetadataError|Distant resource does not (seem to be|have)",
@@ -122,7 +131,6 @@ SIGNATURES = [
         r"416 Client Error",
         given=r"huggingface_hub|" + _HUB,
     ),
-    suspect(model.HUB_UNREACHABLE, r"thrown while requesting (HEAD|GET)|Error while downloading from http"),
     symptom(
         NO_CONNECTION,
         r"Initialization failed\. warmup error",
@@ -137,6 +145,10 @@ SIGNATURES = [
         r"Network is unreachable",
         r"No route to host|getaddrinfo failed|Failed to connect to \S+ port|client socket has timed out",
         r"Failed to connect to \S+:\d+|Remote RPC server crashed",
+        r"fatal: unable to access .http|GnuTLS recv error|RPC failed; curl|fetch-pack: unexpected disconnect",
+        r"Connection broken: |dial tcp ...(timeout|refused)|TLS handshake timeout|curl: \((6|7|28|35|56)\) ",
+        r"error sending request for url|All connection attempts failed|ECONNREFUSED",
+        r"request canceled while waiting for connection",
     ),
     symptom(
         NO_CONNECTION,

@@ -1,7 +1,7 @@
 """Weights that are damaged, absent, or not what the backend was told they are."""
 
 from ktctl.backends.ktransformers import rules as kt
-from ktctl.doctor.signatures.base import cause, symptom, vague
+from ktctl.doctor.signatures.base import cause, symptom, worded
 from ktctl.findings import Kind, Rule
 from ktctl.model.rules import DAMAGED_FILE, LFS_POINTER, MISSING_FILE
 
@@ -33,7 +33,9 @@ TENSORS_DIFFER = Rule(
     "a newer tool need a newer backend, and old conversions may need making again.",
 )
 
-_LOADING = r"load_weights?\b|weight_loader|load_gguf_tensor|load_state_dict"
+# A traceback's frame or call, since any log may mention loading.
+_LOADER = r"(load_weights?|weight_loader\w*|_load_w\d+|load_gguf_tensor|load_\w*state_dict)"
+_LOADING = rf"\bin \w*{_LOADER}\b|{_LOADER}\("
 
 SIGNATURES = [
     cause(
@@ -55,7 +57,8 @@ SIGNATURES = [
         r"not within the file bounds|model is corrupted or incomplete|corrupted model: \d+ tensors expected",
         r"Error while deserializing( header)?:|MetadataIncompleteBuffer|HeaderToo(Large|Small)",
         r"InvalidHeader(Des|Len)",
-        r"unexpectedly reached end of file|failed to read (magic|header|tensor (data|info)|key-value pairs)",
+        r"unexpectedly reached end of file",
+        r"failed to read (magic|header|tensor data|key-value pairs)",
         r"invalid model: tensor \S+ is duplicated|has offset \d+, expected|Not a valid (zip|tar) |BadZipFile",
         r"PytorchStreamReader failed|tensor .\S+ has invalid data|found tensors with invalid data",
         r"(sha256|checksum|digest|hash) (mismatch|verification failed|does not match)",
@@ -68,6 +71,18 @@ SIGNATURES = [
         r"is invalid for input of size 0\b|cannot reshape array of size 0\b",
         message="A tensor came back empty, as it does from a file that was not downloaded in full.",
         given=_LOADING,
+    ),
+    symptom(
+        DAMAGED_FILE,
+        r"failed to read tensor info|gguf_init_from_\w+: ...(string length|duplicate|invalid GGUF type)",
+        r"Exception: expected value at line 1 column 1|UnpicklingError|could not parse ModelProto",
+        r"assert f\.read\(4\) == b.GGUF|struct\.error: unpack requires a buffer",
+        r"offset must be non-negative and no greater than buffer length",
+    ),
+    symptom(
+        DAMAGED_FILE,
+        r"cannot reshape array of size|JSONDecodeError: ",
+        given=r"in (dequantize_\w+|_build_tensors|_dict_from_json_file|get_checkpoint_shard_files)$",
     ),
     cause(LATER_SPLIT, r"illegal split file|must be loaded with the first split"),
     cause(
@@ -91,12 +106,22 @@ SIGNATURES = [
         r"TYPE_Q4_0_\d_\d REMOVED|support for \S+ has been removed",
         r"Quantization method specified in the model config ...does not match",
         r"Llamafile backend does not support online quantization",
+        r"unknown model architecture: .clip|No model weights found in|bad GGUF version",
+        r"only supports fp8-serialized checkpoint|requires fp8-serialized checkpoint",
+        r"Cannot find the config file for (awq|gptq|\w*marlin|modelopt)",
+    ),
+    symptom(
+        WRONG_FORMAT,
+        r"KeyError: \d+",
+        message="The GGUF holds a quantization type that this backend cannot read.",
+        given=r"GGML_(QUANT_SIZES|NAMES|TYPES|DEQUANTIZE\w*)\[",
     ),
     cause(
         kt.METHOD_CHECKPOINT,
         r"No (\w+ )?experts found (for|under)|No MoE expert layers found in input|Missing weight_scale_inv",
         r"Expected (bf16|float32|uint8)\b...scales for|wrapper expects pre-quantized",
         r"MOE requires (native|scale|FP8)",
+        r"weight_shape must contain|scale shape ...is incompatible with weight_shape|expects group_size 16",
         r"GPTQ (desc_act=true|sym=false)...is not supported",
         message="kt-kernel did not find experts in the form that the method reads.",
         fix="Match --kt-method to --kt-weight-path: AMXINT4 and AMXINT8 need converted weights, LLAMAFILE "
@@ -115,6 +140,8 @@ SIGNATURES = [
         WRONG_PATH,
         r"does not appear to have a file named|Unrecognized model in ...model_type|HFValidationError",
         r"Can.t load (the configuration of|tokenizer for)|Model path does not exist",
+        r"FileNotFoundError: ...(Path not found|(weights?|model|gguf) (path|dir|file))",
+        r"NotADirectoryError|SentencePieceProcessor_LoadFromFile",
         r"No such file or directory...(config\.json|\.safetensors|\.gguf|tokenizer|\.kt\b)",
     ),
     cause(
@@ -131,13 +158,18 @@ SIGNATURES = [
         r"weights were not initialized from checkpoint|Trying to set a tensor of shape",
         r"mismatch between text model ...and mmproj|Can not map tensor|Unsupported (ggml_type|tensor type)",
         r"ggml_type \d+ not implemented",
+        r"is not a valid GGMLQuantizationType|Unsupported (quant|gguf|ggml) ?type|Missing tensor: ",
+        r"Parameter \S+ not found in the model",
+        r"Missing key.s.? ...in (loaded )?state|Unexpected key.s. in state",
+        r"key \S+ has wrong (type|array length)|Cannot copy out of meta tensor",
         r"Promotion for Float8 Types is not supported|error loading model: vector::_M_range_check",
         message="The backend looks for the tensor {tensor}, and the weights have none of that name.",
     ),
-    vague(
+    worded(
         TENSORS_DIFFER,
         r"start \(\d+\) \+ length \(\d+\) exceeds dimension size|The size of tensor a \(\d+\) must match",
         r"shape .\[...is invalid for input of size|cannot reshape array of size",
+        r"(?-i:\b(Key|Assertion|Index)Error\b)",
         given=_LOADING,
     ),
 ]
