@@ -10,7 +10,7 @@ from typing import Any
 from ktctl import files
 from ktctl.documents.splicing import remove_key, set_key
 from ktctl.documents.tree import Document
-from ktctl.findings import Kind, KtctlError, Rule
+from ktctl.findings import BadInputError, Kind, KtctlError, Rule
 from ktctl.profile.loading import parse_profile, read_profile_text
 from ktctl.profile.schema import apply_changes
 
@@ -48,7 +48,13 @@ class Edit:
 
 
 def existing_text(path: Path) -> str:
-    return read_profile_text(path) if path.expanduser().exists() else ""
+    """Of a file that is about to be replaced, which a device or a pipe must never be."""
+    if not path.expanduser().exists():
+        return ""
+    if not path.expanduser().is_file():
+        message = f"{path} is not a regular file, so a profile cannot be saved there."
+        raise BadInputError(CANNOT_EDIT.finding(message, fix="Name a file, such as profile.yaml."))
+    return read_profile_text(path)
 
 
 def propose(path: Path, changes: Mapping[str, Any]) -> Edit:

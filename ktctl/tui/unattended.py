@@ -22,7 +22,7 @@ PROFILE_EXISTS = Rule(
 
 
 def recommended(draft: Draft, machine: Machine) -> tuple[Draft, Plan]:
-    """Raises the refusal if there is no plan. Only a new profile takes a fix unasked."""
+    """Raises the refusal if there is no plan. Only a new profile takes a fix unasked, and never trust."""
     subject = None
     if draft.model is None:
         fits = survey(machine)
@@ -32,8 +32,9 @@ def recommended(draft: Draft, machine: Machine) -> tuple[Draft, Plan]:
         draft = _adopt_existing(draft)
     subject = subject or Subject.look_up(machine, draft.profile)
     plan = subject.plan(draft.profile)
-    if plan.remedies and not draft.saved:
-        draft = draft.with_changes(plan.remedies[0].changes)
+    fixes = [remedy.changes for remedy in plan.remedies if "trust_remote_code" not in remedy.changes]
+    if fixes and not draft.saved:
+        draft = draft.with_changes(fixes[0])
         plan = subject.plan(draft.profile)
     if not plan.ok:
         raise KtctlError(*plan.findings)

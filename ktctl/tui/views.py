@@ -15,7 +15,7 @@ from ktctl.tui.render import SEVERITY_STYLES, format_rate, plain, usage_bar
 from ktctl.units import format_bytes, format_duration
 
 _MARKS = {Severity.ERROR: "✗", Severity.WARNING: "!", Severity.NOTE: "i"}
-_ABOUT_NODES = "Each NUMA node reads its own RAM fastest. ktctl places the model to suit."
+_ABOUT_NODES = "A NUMA node is a group of cores with its own RAM. ktctl plans around them."
 _LABEL_CELLS = 8
 _AMOUNT_CELLS = len(" 1023 MiB of 1023 GiB")
 
@@ -86,8 +86,9 @@ def _gauge(demand: Demand, cells: int) -> Text:
 def _speeds(plan: Plan) -> Iterator[tuple[str, Text]]:
     speed = plan.speed
     yield "", Text()
-    for label, (low, high) in (("Decode", speed.decode_range), ("Prefill", speed.prefill_range)):
-        yield label, Text(f"{format_rate(low)} to {format_rate(high)} tok/s")
+    rates = (("Decode", speed.decode_range, "writing"), ("Prefill", speed.prefill_range, "reading"))
+    for label, (low, high), activity in rates:
+        yield label, Text.assemble(f"{format_rate(low)} to {format_rate(high)} tok/s ", (activity, "dim"))
     yield "Wait", Text.assemble(format_duration(speed.first_token_s), (" for a full prompt", "dim"))
 
 

@@ -3,14 +3,18 @@ import os
 import pty
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
+from ktctl.backends.remote_code import NEEDS_REMOTE_CODE
 from ktctl.cli import main
+from ktctl.planner.remedies import Remedy
 from ktctl.profile import load_profile
 from ktctl.tui.steps.review import ReviewStep
+from ktctl.tui.subject import Subject
 from ktctl.tui.wizard import Wizard
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import ktctl
@@ -79,6 +83,14 @@ def test_a_file_that_is_no_profile_is_left_alone(box, options, status):
     assert path.read_text() == "precious: yes\n"
 
 
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_only_a_regular_file_is_written(box, make):
+    make("out")
+    result = ktctl("init", "--yes", *box, "-o", "out")
+    assert (result.status, "not a regular file" in result.stderr) == (2, True)
+    assert ktctl("init", "--yes", *box, "-o", "-").status == 2
+
+
 def test_nothing_is_written_for_a_model_that_cannot_fit():
     result = ktctl("init", "--yes", "--model", CODER, *machine_option(ram_gib=4), "--json")
     assert (result.status, result.json["findings"][0]["kind"]) == (1, "host-oom")
@@ -114,3 +126,18 @@ def test_the_wizard_opens_and_quits_on_a_real_terminal(box):
             os.write(ours, key)
     os.close(ours)
     assert wizard.returncode == 0
+
+
+@pytest.mark.parametrize(("fix", "status"), [({"context": 4096}, 0), ({"trust_remote_code": True}, 1)])
+def test_yes_takes_a_fix_and_shows_it_but_never_trusts_a_models_code(box, monkeypatch, fix, status):
+    real_plan = Subject.plan
+
+    def refuse_until_fixed(subject, profile):
+        plan = real_plan(subject, profile)
+        refusal = replace(plan, findings=[NEEDS_REMOTE_CODE.finding()], remedies=[Remedy(fix, "", "")])
+        return plan if profile == profile.with_changes(fix) else refusal
+
+    monkeypatch.setattr(Subject, "plan", refuse_until_fixed)
+    result = ktctl("init", "--yes", "--model", CODER, *box, "-o", "p.yaml")
+    assert result.status == status
+    assert Path("p.yaml").exists() == ("context: 4096" in result.stdout) == (status == 0)

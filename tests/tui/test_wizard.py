@@ -124,8 +124,8 @@ async def test_the_plan_follows_each_change_and_only_choices_are_saved():
         await person.press("enter", "enter")
     assert CODER_FILE.read_text().splitlines()[1:] == [
         f"model: {CODER}",
-        "goal: speed               # what the planner favours",
-        "context: 16k              # tokens a request",
+        "goal: speed               # what to favour",
+        "context: 16k              # most tokens in a prompt and its reply",
         "placement:",
         "  threads: 12             # CPU worker threads, over all pools",
     ]

@@ -43,6 +43,8 @@ def init(
 
     if file and profile and file != profile:
         raise typer.BadParameter("give the file once: as FILE or with -o.")
+    if Path("-") in (file, profile):
+        raise typer.BadParameter("name a file. With --yes, the new profile is printed as well.")
     if not yes and (as_json or not (sys.stdin.isatty() and sys.stdout.isatty())):
         raise BadInputError(NEEDS_TERMINAL.finding())
     draft = Draft.open(file or profile)
@@ -68,6 +70,8 @@ def _write_recommended(draft: "Draft", machine: "Machine", machine_file: Path | 
         return
     if draft.saved:
         _say(edit.diff().rstrip() or f"{edit.path} needs no change.")
+    else:
+        _say(edit.after)
     _say(f"{draft.model}: {summary(plan)}.")
     _say_what_next(edit.path, machine_file, saved=changed)
 

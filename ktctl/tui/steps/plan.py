@@ -45,7 +45,7 @@ class PlanStep(Vertical):
                 yield ChoiceField("goal", get_args(Goal))
                 yield TypedField("context")
                 yield TypedField("concurrency")
-                yield Label("Pins; (brackets) are auto", classes="heading")
+                yield Label("Optional; ktctl chose (these)", classes="heading")
                 yield ChoiceField("backend", (None, *get_args(BackendName)))
                 yield from (TypedField(f"placement.{key}") for key in Placement.model_fields)
             yield self._outcome
