@@ -109,6 +109,9 @@ class Document:
             if 0 < number <= len(lines) and (cramped := _CRAMPED_KEY.match(lines[number - 1])):
                 problem = f"{cramped[1]}: a colon and a space must follow the key."
                 return self.finding(BAD_YAML, number, problem, f"Write `{cramped[1]}: value`.")
+        if _is_misaligned(lines[:line], str(error.problem)):
+            fix = "Line it up with the other keys of its section."
+            return self.finding(BAD_YAML, line, "this line's indentation does not fit those above.", fix)
         context = f" ({error.context} that starts on line {opened})" if opened != line else ""
         return self.finding(BAD_YAML, line, f"{error.problem}{context}.")
 
@@ -183,6 +186,12 @@ class Document:
         if self._values > MAX_VALUES:
             problem = f"over {MAX_VALUES:,} values, counting what aliases repeat."
             raise BadInputError(self.finding(FILE_OVER_LIMIT, line, problem))
+
+
+def _is_misaligned(lines: list[str], problem: str) -> bool:
+    """Whether the last line is a plain `key: value` that the parser met where no key can start."""
+    is_plain = re.fullmatch(r" *\w+:(?: [^:]*)?", lines[-1].rstrip())
+    return bool(is_plain) and ("mapping values" in problem or "block mapping start" in problem)
 
 
 def _unpasted(text: str) -> str:

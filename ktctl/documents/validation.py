@@ -67,19 +67,27 @@ def _explain(schema: type[Section], details: ErrorDetails, document: Document | 
         rule, (problem, fix) = UNKNOWN_KEY, _explain_key(schema, keys)
     else:
         rule, (problem, fix) = BAD_VALUE, _explain_value(schema, keys, details)
-    name = "".join(
-        f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in keys if key != "[key]"
-    ).removeprefix(".")
+    name = "".join(_show_key(key) for key in keys if key != "[key]").removeprefix(".")
     problem = f"{name}: {problem}" if name else problem
     if document is None:
         return rule.finding(problem, fix=fix)
     return document.finding(rule, document.line_of(keys), problem, fix)
 
 
+def _show_key(key: str | int) -> str:
+    """With escapes where a pasted key holds a character that cannot be seen."""
+    if isinstance(key, int):
+        return f"[{key}]"
+    return f".{key[:60]}" if key.isprintable() else f".{key[:60]!r}"
+
+
 def _explain_key(schema: type[Section], keys: _Keys) -> tuple[str, str]:
     typed = str(keys[-1])[:60]
     siblings = list(_section_at(schema, keys[:-1]).model_fields)
     homes = dict(reversed(list(_all_keys(schema))))
+    home, _, last = typed.rpartition(".")
+    if home and (last, home) in _all_keys(schema):
+        return "keys are nested, not joined by dots.", f"Write {last} under `{home}:`, indented."
     # A key at the wrong level is likelier than a misspelling that happens to be another section's key.
     misplaced = typed in homes
     if not misplaced and (meant := closest(typed, siblings)):
@@ -107,6 +115,8 @@ def _explain_value(schema: type[Section], keys: _Keys, details: ErrorDetails) ->
         return f"{given} is out of range.", f"Write {_BOUNDS[bound]} {context[bound]:.10g}."
     if "max_length" in context:
         return "this is too long.", f"Shorten it to a length of {context['max_length']}."
+    if kind == "model_type":
+        example = f" The keys here are {', '.join(_section_at(schema, keys).model_fields)}."
     expected = _EXPECTED.get(kind.partition("_")[0], "a valid value")
     return f"expected {expected}, found {given}.", f"Write {expected}.{example}"
 

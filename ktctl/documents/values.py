@@ -105,7 +105,7 @@ Gib = Annotated[
 
 
 class Section(BaseModel):
-    """A mapping with fixed keys. An empty value means the same as leaving its key out."""
+    """A mapping with fixed keys. An empty value, or a section that is just `auto`, means the defaults."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -119,6 +119,8 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_empty_values(cls, data: Any) -> Any:
+        if fold(data) in ("auto", "all", []):
+            return {}
         if not isinstance(data, dict):
             return data
         known = cls.model_fields

@@ -24,6 +24,7 @@ from ktctl.machine.cpulist import parse_cpulist
 from ktctl.machine.hardware import MACHINE_VERSION, CoreKind
 
 MAX_CPUS = 8192
+_MIB_MISTAKEN_FOR_GIB = 4096
 
 # Real flags that no backend asks about, which a line pasted from /proc/cpuinfo brings along.
 _OTHER_VECTOR_FLAGS = re.compile(
@@ -39,16 +40,18 @@ def _split_flags(value: Any) -> Any:
 
 
 def _spell_flags(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Flags that do not matter are dropped, but not one that was meant to."""
+    flags = tuple(flag for name in names for flag in isa.spell(name))
     for name in names:
-        if (
-            name.startswith(("avx", "amx"))
-            and not isa.spell(name)
-            and not _OTHER_VECTOR_FLAGS.fullmatch(name)
-        ):
+        if name == "vnni" or (name == "bf16" and "avx" in isa.with_implied(flags)):
+            fix = "Use the flag's whole name from /proc/cpuinfo."
+            raise refusal(f"{name} is only part of a name: did you mean avx512_{name}?", fix)
+        is_unknown = not (isa.spell(name) or _OTHER_VECTOR_FLAGS.fullmatch(name))
+        if is_unknown and name.startswith(("avx", "amx")):
             meant = closest(name, isa.KNOWN)
             problem = f"{name[:60]} is not known{f': did you mean {meant}?' if meant else '.'}"
             raise refusal(problem, "Use the flags' names from /proc/cpuinfo.")
-    return tuple(flag for name in names for flag in isa.spell(name))
+    return flags
 
 
 def _parse_cpus(value: Any) -> Any:
@@ -68,12 +71,20 @@ def _parse_bandwidth(value: Any) -> Any:
     return fold(value).removesuffix("gb/s").strip() if isinstance(value, str) else value
 
 
+def _check_vram(gib: float) -> float:
+    if gib >= _MIB_MISTAKEN_FOR_GIB:
+        fix = f"If it is from nvidia-smi, write `{gib:.0f} MiB`."
+        raise refusal(f"{gib:.0f} GiB is more than any GPU has.", fix)
+    return gib
+
+
 def _parse_gpus(value: Any) -> Any:
-    return () if fold(value) == "none" else [value] if isinstance(value, dict) else value
+    return () if fold(value) in ("none", "0") else [value] if isinstance(value, dict) else value
 
 
 Amount = Annotated[int, Field(ge=1, le=MAX_CPUS), COUNTED]
 Bandwidth = Annotated[float, Field(gt=0, le=1e6), Spelling(_parse_bandwidth, ANY_STRING)]
+Vram = Annotated[Gib, AfterValidator(_check_vram)]
 Capability = Annotated[float, Field(ge=1, le=29), Spelling(_parse_capability, ANY_STRING)]
 Cpus = Annotated[tuple[Count, ...], Field(min_length=1, max_length=8), Spelling(_parse_cpus, ANY_STRING)]
 Flags = Annotated[tuple[Word, ...], Spelling(_split_flags, ANY_STRING), AfterValidator(_spell_flags)]
@@ -143,8 +154,8 @@ class GpuSection(Section):
     name: Text = "unknown GPU"
     count: Annotated[int, Field(ge=1, le=64), COUNTED] = 1
     """How many such cards there are."""
-    memory_gib: Gib = Field(examples=[24])
-    free_gib: Gib | None = None
+    memory_gib: Vram = Field(examples=[24])
+    free_gib: Vram | None = None
     compute_capability: Capability | None = Field(None, examples=[8.9])
     bandwidth_gb_s: Bandwidth | None = None
     uuid: Text | None = None

@@ -16,7 +16,6 @@ from ktctl.documents.values import (
     PositiveCount,
     Section,
     Text,
-    Verbatim,
     Word,
     fold,
     refusal,
@@ -25,13 +24,16 @@ from ktctl.profile.values import (
     ALL,
     AUTO,
     OFF,
+    UNSET,
     Arguments,
     FindingIds,
+    Host,
     Ids,
     Location,
     ModelLocation,
     Name,
     Variable,
+    Variables,
 )
 
 PROFILE_VERSION = 1
@@ -93,9 +95,9 @@ class Resources(Section):
 class Weights(Section):
     """Where converted weights come from and go."""
 
-    path: Location | None = None
+    path: Annotated[Location | None, UNSET] = None
     """Converted or GGUF weights that already exist."""
-    store: Location | None = None
+    store: Annotated[Location | None, UNSET] = None
     """The folder for conversions."""
 
 
@@ -104,16 +106,16 @@ class Runtime(Section):
 
     version: Annotated[Word | None, AUTO] = None
     """The backend's version."""
-    path: Location | None = None
+    path: Annotated[Location | None, UNSET] = None
     """An existing environment or binary, used unmodified."""
-    image: Text | None = None
+    image: Annotated[Text | None, UNSET] = None
     """The container image that exports name."""
 
 
 class Server(Section):
     """The OpenAI-compatible endpoint."""
 
-    host: Word = "127.0.0.1"
+    host: Host = "127.0.0.1"
     """The address to listen on. Any but loopback needs an API key."""
     port: Annotated[int, Field(ge=1, le=65535), COUNTED] = 30000
     """The port to listen on."""
@@ -144,9 +146,9 @@ class Profile(Section):
     backend: Annotated[BackendName | None, BeforeValidator(_spell_backend), AUTO] = None
     """What serves the model."""
     goal: Annotated[Goal, FOLDED] = "balanced"
-    """What the planner favours: speed takes lossy methods, and quality the most exact one that fits."""
+    """What to favour: speed packs the weights into fewer bits, and quality keeps the most that fit."""
     context: Annotated[PositiveCount | None, AUTO] = Field(None, examples=["32k"])
-    """Tokens a request. The default is 32768, or the model's limit if that is lower."""
+    """Most tokens in a prompt and its reply. The default is 32768, or what the model and memory allow."""
     concurrency: PositiveCount = 1
     """Requests decoded together. Each takes memory for its own context."""
     placement: Placement = Field(default_factory=Placement)
@@ -159,7 +161,7 @@ class Profile(Section):
     """Whether Python code that comes with the model may run."""
     allow: FindingIds = ()
     """Ids of findings to overrule. They stay as warnings."""
-    env: dict[Variable, Verbatim] = Field(default_factory=dict)
+    env: Variables = Field(default_factory=dict)
     """Environment variables for the backend."""
     extra_args: Arguments = ()
     """More arguments for the backend's command."""

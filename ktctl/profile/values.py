@@ -15,11 +15,11 @@ MAX_NAME_BYTES = 128
 
 # org/name, which may go on to choose GGUF weights by `:TYPE` or by `/file.gguf`.
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+(:[\w.-]+|/[\w./-]+\.gguf)?)?", re.ASCII)
-_HUB_URL = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?")
+_HUB_URL = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)(?:/tree/main)?/?")
 
 
-def _none_for(word: str) -> Spelling:
-    return Spelling(lambda value: None if fold(value) == word else value, {"const": word})
+def _none_for(*words: str) -> Spelling:
+    return Spelling(lambda value: None if fold(value) in words else value, {"enum": list(words)})
 
 
 def _absolute(text: str, info: ValidationInfo) -> Path:
@@ -73,6 +73,16 @@ def _check_variable(name: str) -> str:
     return name
 
 
+def _check_host(host: str) -> str:
+    host = host.removeprefix("[").removesuffix("]")
+    if not host or re.search(r"[\s/\[\]]", host) or host.count(":") == 1:
+        raise refusal(
+            "expected an address or a host name alone.",
+            "Write it as in `host: 127.0.0.1`, with the port under `port`.",
+        )
+    return host
+
+
 def _parse_ids(value: Any) -> Any:
     if not isinstance(value := fold(value), str | int):
         return value
@@ -84,6 +94,10 @@ def _parse_ids(value: Any) -> Any:
         return parse_cpulist(str(value))
     except ValueError as error:
         raise refusal(f"{error}.", "Write all, or list the ids, as in [0, 1] or 0-3.") from None
+
+
+def _parse_variables(value: Any) -> Any:
+    return {} if value == [] else value
 
 
 def _split_words(value: Any) -> Any:
@@ -98,15 +112,18 @@ def _split_ids(value: Any) -> Any:
 
 
 AUTO = _none_for("auto")
-ALL = _none_for("all")
+ALL = _none_for("all", "auto")
+UNSET = _none_for("none", "auto")
 OFF = Spelling(lambda value: 0 if fold(value) == "off" else value, {"const": "off"})
 
 ModelLocation = Annotated[Text, BeforeValidator(_path_to_text), AfterValidator(_locate_model)]
 Location = Annotated[Path, BeforeValidator(_locate)]
 Name = Annotated[Text, AfterValidator(_check_name)]
+Host = Annotated[Word, AfterValidator(_check_host)]
 Variable = Annotated[Text, AfterValidator(_check_variable)]
 Ids = Annotated[
     tuple[Count, ...], Spelling(_parse_ids, ANY_STRING), AfterValidator(lambda ids: tuple(sorted(set(ids))))
 ]
+Variables = Annotated[dict[Variable, Verbatim], BeforeValidator(_parse_variables)]
 Arguments = Annotated[tuple[Verbatim, ...], Field(max_length=1024), Spelling(_split_words, ANY_STRING)]
 FindingIds = Annotated[tuple[Word, ...], Spelling(_split_ids, ANY_STRING)]

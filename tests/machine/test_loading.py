@@ -50,6 +50,7 @@ def test_counts_become_nodes_and_cores(load):
         ("[avx2, avx512_vnni, amx_int8]", "[AVX2, AVX-512 VNNI, AMX-INT8]"),
         ("[avx2, avx512_vnni, amx_int8]", "fpu avx2 avx512cd avx512_vnni amx_int8"),
         ("512,", "512 GB,"),
+        ("memory_gib: 24", "memory_gib: 24576 MiB"),
         ("614", "614 GB/s"),
         ("8.9", "'8.9'"),
         ("8.9", "sm_89"),
@@ -103,6 +104,9 @@ def test_nodes_may_be_listed_with_their_sizes_alone(load):
         ("sockets: 2", "numa_nodes: 65", "m.yaml:1: cpu.numa_nodes: 65 cannot go"),
         ("64", "64000", "m.yaml:1: cpu.physical_cores: '64000' is out of range"),
         ("avx512_vnni", "avx512_vni", "m.yaml:1: cpu.isa: avx512_vni is not known: did you mean avx512_vnni"),
+        ("avx512_vnni", "VNNI", "cpu.isa: vnni is only part of a name: did you mean avx512_vnni"),
+        ("amx_int8", "BF16", "cpu.isa: bf16 is only part of a name: did you mean avx512_bf16"),
+        ("memory_gib: 24", "memory_gib: 24564", "memory_gib: 24564 GiB is more than any GPU has"),
         ("total_gib", "total_gb", "m.yaml:2: memory.total_gb: did you mean total_gib"),
         ("memory_gib: 24, ", "", r"m.yaml:3: gpus\[0\].memory_gib: this key is required"),
         (

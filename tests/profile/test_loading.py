@@ -81,6 +81,9 @@ def test_zero_is_a_pin_and_auto_is_not():
         ("model: ", "```yaml\nmodel: https://huggingface.co/"),
         ("model: ", "---\nmodel: "),
         ("verify:", "server:\nweights: {}\nenv: ~\nallow:\nruntime: {path: null, version: Auto}\nverify:"),
+        ("verify:", "server: []\nruntime: Auto\nenv: []\nweights: {path: None, store: auto}\nverify:"),
+        ("  ram_gib", "  numa_nodes: auto\n  vram_gib: ALL\n  ram_gib"),
+        ("Qwen/Qwen3-30B-A3B", "https://huggingface.co/Qwen/Qwen3-30B-A3B/tree/main"),
         ("  method: q4_k_m", "  <<: {method: q4_k_m, gpu_prefill_threshold: 9}"),
     ],
 )
@@ -109,6 +112,10 @@ def test_text_that_looks_like_a_number_is_kept_as_written():
     profile = parse("model: a/b\nrevision: 012e345\nruntime: {version: 0.10}\nenv: {A: on, B: 1.50, C: ''}")
     assert (profile.revision, profile.runtime.version) == ("012e345", "0.10")
     assert profile.env == {"A": "on", "B": "1.50", "C": ""}
+
+
+def test_an_ipv6_address_may_have_its_brackets():
+    assert parse("model: a/b\nserver: {host: '[::1]'}").server.host == "::1"
 
 
 def test_lists_may_be_written_as_one_line():
@@ -147,6 +154,13 @@ def test_a_model_that_is_not_on_disk_is_a_hub_id_only_if_it_looks_like_one(model
         ("Context: 4096", "p.yaml:2: Context: did you mean context?", "Rename"),
         ("threads: 4", "p.yaml:2: threads: did you mean placement.threads?", "under `placement:`"),
         ("server:\n  goal: speed", "p.yaml:3: server.goal: did you mean goal?", "top level"),
+        ("server.port: 1", "p.yaml:2: server.port: keys are nested", "Write port under `server:`"),
+        ("\u200bgoal: speed", "p.yaml:2: '\\u200bgoal': did you mean goal?", "Rename"),
+        ("  goal: speed", "p.yaml:2: this line's indentation", "Line it up"),
+        ("server:\n    port: 1\n  host: a", "p.yaml:4: this line's indentation", "Line it up"),
+        ("verify: false", "p.yaml:2: verify: expected a section", "The keys here are known_answer."),
+        ("server: {host: '0.0.0.0:80'}", "p.yaml:2: server.host: expected an address", "under `port`"),
+        ("server: {host: 'http://box'}", "p.yaml:2: server.host: expected an address", "under `port`"),
         ("server:\n  zzz:", "p.yaml:3: server.zzz: unknown key.", "host, port"),
         (
             "goal: sped",
