@@ -14,6 +14,7 @@ from ktctl.backends.bundled import runtime as bundled
 from ktctl.backends.inventory import Runtime
 from ktctl.backends.ktransformers import rules as kt_rules
 from ktctl.backends.ktransformers import runtime as kt
+from ktctl.backends.ktransformers.gpus import AMPERE
 from ktctl.backends.llamacpp import binary as llama
 from ktctl.backends.llamacpp import rules as llama_rules
 from ktctl.backends.llamacpp.checks import check_binary
@@ -25,7 +26,6 @@ from ktctl.machine import Machine
 from ktctl.profile import Profile
 
 _PLAIN_PROFILE = Profile(model="any/model")
-_OLDEST_CAPABILITY = 8.0
 _REPACK_FIXED_IN = 5716
 
 
@@ -73,11 +73,10 @@ def check_tools(machine: Machine) -> Iterator[Finding]:
     if machine.gpus and not Path(sysconfig.get_path("include"), "Python.h").is_file():
         yield PYTHON_HEADERS.finding(severity=Severity.WARNING)
     for gpu in machine.gpus:
-        if gpu.compute_capability and gpu.compute_capability < _OLDEST_CAPABILITY:
+        if gpu.compute_capability and gpu.compute_capability < AMPERE:
             yield kt_rules.GPU_TOO_OLD.finding(
                 f"GPU {gpu.index} ({gpu.name}) has compute capability {gpu.compute_capability}. "
-                f"KTransformers "
-                f"and the bundled backend need {_OLDEST_CAPABILITY}.",
+                f"KTransformers and the bundled backend need {AMPERE}.",
                 fix="Use `backend: llama.cpp`, or the CPU alone.",
                 severity=Severity.WARNING,
             )
