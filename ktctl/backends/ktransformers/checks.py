@@ -112,7 +112,7 @@ def _check_weights(
         if not precision.is_readable:
             message = f"ktctl cannot convert {precision.label} experts to {kernel.name}."
             yield rules.METHOD_CHECKPOINT.finding(message, changes=_AUTO_METHOD)
-        if environment.release and environment.release.release == (0, 5, 0):
+        if environment.crashes_converting:
             message = f"kt-kernel {environment.version} crashes when it converts weights to {kernel.name}."
             yield rules.CONVERSION_CRASH.finding(message, changes=_AUTO_RUNTIME)
 

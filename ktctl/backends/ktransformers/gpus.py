@@ -12,6 +12,7 @@ from ktctl.backends.ktransformers.runtime import CUDA_VERSION, Environment, pars
 from ktctl.backends.placement import Placement
 from ktctl.backends.share import GpuShare
 from ktctl.findings import Finding, Severity
+from ktctl.machine import Driver
 from ktctl.model import ModelFacts
 from ktctl.model.facts import Format
 
@@ -77,7 +78,7 @@ def check_gpus(case: Case, placement: Placement, environment: Environment) -> It
     if capability := oldest_capability(gpus):
         yield from _check_generation(case.model, capability, environment)
         yield from _check_family(case.model, placement, capability)
-    yield from _check_driver(case)
+    yield from check_driver(case.machine.driver)
     if problem := split_problem(case.model, placement.tensor_parallel):
         fewer = max(n for n in range(1, placement.tensor_parallel) if not split_problem(case.model, n))
         message = f"The model cannot be split over {placement.tensor_parallel} GPUs: {problem}."
@@ -122,8 +123,7 @@ def _check_family(model: ModelFacts, placement: Placement, capability: float) ->
         )
 
 
-def _check_driver(case: Case) -> Iterator[Finding]:
-    driver = case.machine.driver
+def check_driver(driver: Driver | None) -> Iterator[Finding]:
     runs = parse_version(driver.cuda or "") if driver else None
     needed = Version(CUDA_VERSION)
     if driver and runs and runs < needed:

@@ -321,14 +321,6 @@ NO_LAYERWISE_PREFILL = Rule(
     "Set placement.gpu_prefill_threshold to 0.",
     source=_KERNEL,
 )
-THRESHOLD_ABOVE_CHUNK = Rule(
-    "kt-threshold-above-chunk",
-    Kind.BAD_ARGUMENT,
-    "The GPU prefill threshold is compared with each chunk, so one above the chunk size never fires.",
-    "Lower placement.gpu_prefill_threshold or raise placement.chunk_size.",
-    Severity.WARNING,
-    _FORK,
-)
 
 # Models and arguments
 

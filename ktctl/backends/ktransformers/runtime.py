@@ -70,6 +70,10 @@ class Environment(Runtime):
     def release(self) -> Version | None:
         return parse_version(self.version)
 
+    @property
+    def crashes_converting(self) -> bool:
+        return self.release is not None and self.release.release == (0, 5, 0)
+
     def is_before(self, version: str) -> bool:
         return self.release is not None and self.release < Version(version)
 

@@ -19,7 +19,7 @@ from ktctl.model.facts import Format
 
 _AUTO_METHOD = {"placement.method": None}
 _PLAIN_CACHE = {"placement.kv_cache": "f16"}
-_FIRST_WITH_REPACK_FIX = 5716
+FIRST_WITH_REPACK_FIX = 5716
 _BUILD_WITH_CACHE_ABORT = 9222
 _VECTOR_SETS = {"avx2": "AVX2", "asimd": "NEON"}  # as the CPU and as llama.cpp name them
 _TOOL_FLAGS = frozenset({"--tools", "--agent", "-ag"})
@@ -56,13 +56,13 @@ def _check_build(case: Case, placement: Placement, gguf: Gguf, options: Options)
     on_cpu = placement.gpu_expert_layers < len(case.model.moe_layers)
     if (
         on_cpu
-        and binary.is_before(_FIRST_WITH_REPACK_FIX)
+        and binary.is_before(FIRST_WITH_REPACK_FIX)
         and REPACKED_TYPES & set(gguf.contents.expert_types)
     ):
         yield rules.REPACK_ASSERT.finding(
             f"Build {binary.build} aborts on {gguf.quant.name} experts when a batch has fewer "
             "tokens than the "
-            f"model has experts ({case.model.num_experts}). Build {_FIRST_WITH_REPACK_FIX} fixed it.",
+            f"model has experts ({case.model.num_experts}). Build {FIRST_WITH_REPACK_FIX} fixed it.",
             changes={"runtime.version": None, "runtime.path": None},
         )
     if placement.on_gpu and on_cpu and binary.flags and "--override-tensor" not in binary.flags:

@@ -6,18 +6,17 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-
-from packaging.version import Version
 
 from ktctl.backends.bundled import runtime as bundled
 from ktctl.backends.inventory import Runtime
 from ktctl.backends.ktransformers import rules as kt_rules
 from ktctl.backends.ktransformers import runtime as kt
-from ktctl.backends.ktransformers.gpus import AMPERE
+from ktctl.backends.ktransformers.gpus import AMPERE, check_driver
 from ktctl.backends.llamacpp import binary as llama
 from ktctl.backends.llamacpp import rules as llama_rules
-from ktctl.backends.llamacpp.checks import check_binary
+from ktctl.backends.llamacpp.checks import FIRST_WITH_REPACK_FIX, check_binary
 from ktctl.doctor.signatures.builds import PYTHON_HEADERS, TOOL_MISSING
 from ktctl.doctor.signatures.cuda import DRIVER_BEHIND
 from ktctl.doctor.signatures.packages import LIBRARY_MISSING, MODULE_MISSING
@@ -26,7 +25,6 @@ from ktctl.machine import Machine
 from ktctl.profile import Profile
 
 _PLAIN_PROFILE = Profile(model="any/model")
-_REPACK_FIXED_IN = 5716
 
 
 def bundled_runtimes() -> list[Runtime]:
@@ -57,7 +55,7 @@ def check_runtime(runtime: Runtime, machine: Machine) -> Iterator[Finding]:
         yield from _check_ktransformers(runtime, machine)
     elif isinstance(runtime, llama.Binary) and runtime.installed:
         yield from check_binary(runtime, machine)
-        if runtime.is_before(_REPACK_FIXED_IN):
+        if runtime.is_before(FIRST_WITH_REPACK_FIX):
             message = f"{runtime.executable} is build {runtime.build}, which can crash on MoE models."
             yield llama_rules.REPACK_ASSERT.finding(message, severity=Severity.WARNING)
 
@@ -99,8 +97,8 @@ def _check_bundled(runtime: bundled.BundledRuntime, machine: Machine) -> Iterato
 
 
 def _check_ktransformers(environment: kt.Environment, machine: Machine) -> Iterator[Finding]:
-    python, driver = environment.executable, machine.driver
-    if environment.release and environment.release.release == (0, 5, 0):
+    python = environment.executable
+    if environment.crashes_converting:
         message = f"{python} has kt-kernel {environment.version}, which crashes when it converts weights."
         yield kt_rules.CONVERSION_CRASH.finding(message, severity=Severity.WARNING)
     if racing := sorted(name for name, races in environment.racing_loaders.items() if races):
@@ -109,12 +107,10 @@ def _check_ktransformers(environment: kt.Environment, machine: Machine) -> Itera
             severity=Severity.WARNING if len(machine.gpus) > 1 else Severity.NOTE,
             evidence=racing,
         )
-    runs = kt.parse_version(driver.cuda or "") if driver else None
-    if not machine.gpus:
+    if machine.gpus:
+        yield from (replace(finding, severity=Severity.WARNING) for finding in check_driver(machine.driver))
+    else:
         yield kt_rules.NEEDS_GPU.finding(severity=Severity.WARNING)
-    elif runs and runs < Version(kt.CUDA_VERSION):
-        message = f"The driver runs CUDA {runs}; {python} is built with {kt.CUDA_VERSION}."
-        yield kt_rules.DRIVER_TOO_OLD.finding(message, severity=Severity.WARNING)
     libraries = ("numa", "hwloc") if environment.is_before(str(kt.FIRST_WITH_WHEELS)) else ("numa",)
     for name in libraries:
         if not ctypes.util.find_library(name):

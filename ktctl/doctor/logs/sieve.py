@@ -1,25 +1,22 @@
 """Which of many patterns could match a text, found in one quick pass.
 
-One automaton of whole patterns would need a state for every mix of half-crossed gaps such as `.{0,200}` and
-`\\S+`. So the sieve looks only for the stretches between the gaps.
+One automaton of whole patterns would need a state for every mix of half-crossed gaps such as `.{0,200}`. So
+the sieve looks only for the stretches between the gaps.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import re2
 
 _GAP = re.compile(r"(?<!\\)(?:\.|\[\^\\?.\])\{\d+,\d\d+\}\??")
-_GAP_OR_WORD = re.compile(rf"{_GAP.pattern}|(?:\\[wS]|\])[*+]")
-_TOKEN = re.compile(r"(?:\\.|\[(?:\\.|[^]\\])+\]|\(\?|.)(?:[*+?]|\{[\d,]+\})*")
+_TOKEN = re.compile(rf"{_GAP.pattern}|\\.|\[(?:\\.|[^]\\])+\]|.")
 # RE2 caches automaton states up to these sizes.
 _SIEVE_BYTES = 128 << 20
 _PATTERN_BYTES = 1 << 20
-_TELLING_LENGTH = 10  # less than this is found in every block
 
 
 class Sieve:
@@ -58,34 +55,16 @@ def _by_line(pattern: str) -> bytes:
 
 
 def _alternatives(pattern: str) -> list[list[str]]:
-    """For each alternative of a pattern, stretches that all of its matches hold."""
-    alternatives: list[list[str]] = [[]]
-    for atom in _atoms(pattern):
-        if atom == "|":
-            alternatives.append([])
-        else:
-            alternatives[-1].append(atom)
-    return [_stretches(atoms) for atoms in alternatives]
-
-
-def _atoms(pattern: str) -> Iterator[str]:
-    """Characters, classes and outermost groups, each with its repeat."""
-    atom, depth = "", 0
+    alternatives, depth = [[""]], 0
     for token in _TOKEN.findall(pattern):
-        atom += token
-        depth += {"(": 1, ")": -1}.get(token[0], 0)
-        if depth == 0:
-            yield atom
-            atom = ""
-
-
-def _stretches(atoms: list[str]) -> list[str]:
-    def between(cut: re.Pattern[str]) -> list[str]:
-        runs = groupby(atoms, key=lambda atom: cut.search(atom) is not None)
-        return ["".join(run) for is_cut, run in runs if not is_cut]
-
-    plain = between(_GAP_OR_WORD)
-    return plain if sum(map(len, plain)) >= _TELLING_LENGTH else between(_GAP)
+        depth += {"(": 1, ")": -1}.get(token, 0)
+        if depth == 0 and token == "|":
+            alternatives.append([""])
+        elif depth == 0 and _GAP.match(token):
+            alternatives[-1].append("")
+        else:
+            alternatives[-1][-1] += token
+    return [[stretch for stretch in stretches if stretch] for stretches in alternatives]
 
 
 def _options(max_bytes: int) -> Any:

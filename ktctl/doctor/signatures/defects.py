@@ -103,7 +103,7 @@ SIGNATURES = [
     vague(
         INTERNAL_EXCEPTION,
         r"(?-i:\b(Attribute|Name|UnboundLocal|Index|Type|ZeroDivision)Error): ",
-        r"RuntimeError: ...(sizes? of (the )?tensor|shape|dtype|scalar type|contiguous|size 0)",
+        r"RuntimeError: ...(tensors?\b|shape|dtype|scalar type|contiguous|size 0)",
         r"RuntimeError: ...(must match|out of (bounds|range)|same type|event loop)",
         r"(?-i:\bNotImplementedError\s*$)|PicklingError|cannot pickle|pydantic_core\.\S*ValidationError",
         r"(?-i:\b(Key|Overflow|Recursion)Error: |\bAssertionError\s*$)|ValueError: ...values to unpack",

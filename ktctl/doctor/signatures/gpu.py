@@ -75,7 +75,8 @@ SIGNATURES = [
     ),
     cause(
         GPU_MEMORY,
-        r"(CUDA|HIP|XPU|MUSA|NPU|ROCm)( error| failure| driver error)?[\]:]* (\d+ )?.?out of memory",
+        r"(\bMemoryError: )?(CUDA|HIP|XPU|MUSA|NPU|ROCm)( error| failure| driver error)?"
+        r"[\]:]* (\d+ )?.?out of memory",
         r"torch\.(cuda\.)?OutOfMemoryError|CUDA error \d+ at ...: out of memory",
         r"(cuda|hip)Malloc\w*(\(\))? failed|cudaErrorMemoryAllocation|(CUDA|HIP)_?ERROR_?OUT_?OF_?MEMORY",
         r"CU(BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED|CUDA error: the resource allocation failed",

@@ -135,6 +135,7 @@ SIGNATURES = [
         ),
         r"signal: illegal instruction|CPU does not support x86-64-v\d",
         r"CPU ISA level is lower",
+        r"the cpu feature \w+ was required at build time",
         r"CPU doesn.t support (AVX|AMX)",
         r"inlining failed in call to ...target specific option mismatch",
     ),

@@ -52,6 +52,7 @@ SIGNATURES = [
         r"are not divisible by 256, required for.{0,12}$",
         r"GGML_ASSERT\(...% (ggml_blck_size|QK\w+)|Invalid thread config: ",
         r"in_features=\d+ is not divisible by scale columns",
+        r"Assertion `...% \w+ == 0",
         r"Can.t quantize tensor with shape|shape \[[\d, ]+\] must be divisible by block",
         message="A slice of {size} is not a multiple of the quantization block, {step}.",
     ),

@@ -38,6 +38,7 @@ SIGNATURES = [
     cause(
         BAD_ADDRESS,
         r"(bind|listen)...(cannot assign requested address|permission denied)|could not bind on any address",
+        r"Errno 99\] Cannot assign requested address",
     ),
     cause(
         PORT_IN_USE,

@@ -78,6 +78,7 @@ SIGNATURES = [
         r"Exception: expected value at line 1 column 1|UnpicklingError|could not parse ModelProto",
         r"assert f\.read\(4\) == b.GGUF|struct\.error: unpack requires a buffer",
         r"offset must be non-negative and no greater than buffer length",
+        r"Unable to load weights from \w+ checkpoint",
     ),
     symptom(
         DAMAGED_FILE,

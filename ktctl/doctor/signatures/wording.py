@@ -44,7 +44,7 @@ SIGNATURES = [
             r"(CUDA|GPU) (is )?(not |un)available", r"cuda\.is_available\(\)", r"\bno (CUDA |usable )?GPUs?\b"
         ),
     ),
-    worded(host.BINDING_REFUSED, *_saying(r"(\bnuma|affinity|cpuset)")),
+    worded(host.BINDING_REFUSED, *_saying(r"(\bnuma|affinity|cpuset)", r"\bthreads\b...\b(cores|CPUs)\b")),
     worded(gpu.NCCL_FAILED, *_saying(r"(\bnccl|all.?reduce|\bp2p\b|process group)")),
     worded(
         arguments.PROMPT_TOO_LONG,
@@ -57,12 +57,14 @@ SIGNATURES = [
         *_saying(f"{_FILE}...(corrupt|truncated|incomplete)", f"(corrupt|truncated|incomplete)...{_FILE}"),
     ),
     worded(weights.WRONG_PATH, *_saying(f"(can.?not|could not|unable to) (find|locate)...{_FILE}")),
+    worded(weights.TENSORS_DIFFER, *_saying(r"(expected|mismatch)...\b(checkpoint|loaded weight)")),
     worded(
         arguments.FLAG_REFUSED,
         *_saying(
             f"(unsupported|unknown|invalid|not supported|incompatible)...{_OPTION}",
             f"{_OPTION}...(is not a valid|not a built-in|not supported (with|by)|cannot be used)",
             r"['\"`]--[a-z][\w-]+",
+            r"(is required|must be (set|specified|given)) (when|with|if)\b",
         ),
     ),
     worded(
