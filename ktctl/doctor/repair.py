@@ -17,7 +17,7 @@ class Repair:
 
 
 def propose_repair(
-    path: Path, findings: Iterable[Finding], plan: Callable[[Profile], list[Finding]]
+    path: Path, findings: Iterable[Finding], plan: Callable[[Profile], Iterable[Finding]]
 ) -> Repair:
     """`plan` gives the planner's findings. A change that would bring a new error is left out.
 
@@ -29,7 +29,7 @@ def propose_repair(
         try:
             found = plan(parse_profile(text, path))
         except KtctlError as error:
-            found = list(error.findings)
+            found = error.findings
         return {each.id: each.message for each in found if each.severity is Severity.ERROR}
 
     accepted: dict[str, Any] = {}
