@@ -12,9 +12,9 @@ STREAM_SLOT_BYTES = 512 * MIB  # each of two; larger layers stream in pieces
 # A sequence has its recurrent state and, in the next row, one snapshot to go back to.
 STATES_PER_CACHE = 2
 
-# Estimates. kernels/bench/hybrid.py compares the totals with the real peaks.
+# The CUDA figures are fitted to the peaks that kernels/bench/hybrid.py measures, with a margin.
 _CUDA_RUNTIME_VRAM = 900 * MIB  # the context, loaded kernels, cuBLAS workspaces, graphs and logits
-_CUDA_RUNTIME_RAM = 2400 * MIB
+_CUDA_RUNTIME_RAM = 2000 * MIB
 _CPU_RUNTIME_RAM = 700 * MIB
 _FRAGMENTATION = 1.3
 

@@ -22,7 +22,7 @@ UNTESTED = Rule(
 RUNS_EAGERLY = Rule(
     "torch-runner-eager",
     Kind.PERFORMANCE,
-    "Decoding cannot be captured in a CUDA graph, so each layer costs about 2 ms of Python a token.",
+    "Decoding cannot be captured in a CUDA graph, so each layer costs 2 to 3 ms of Python a token.",
     "Compare with `backend: llama.cpp` or `backend: ktransformers`.",
     Severity.WARNING,
 )

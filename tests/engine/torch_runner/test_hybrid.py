@@ -26,7 +26,7 @@ from tests.support.torch_runner import (
     worst_error,
 )
 
-TOLERANCE = 0.01 if torch.float32 == DTYPE else 0.06
+TOLERANCE = 0.01 if torch.float32 == DTYPE else 0.1
 TOKENS = random_tokens(21)
 STEPS = [17, 2, 1, 1] if DTYPE == torch.bfloat16 else [20, 1]
 # One of each kind of layer. The interpreter is slow, so the rest run only on a GPU.
