@@ -60,7 +60,9 @@ class Experts:
         up_offset: float = 0.0,
     ) -> None:
         """Computes g * sigmoid(alpha * g) * (u + up_offset), with g capped at `limit` and u within it."""
-    def forward(self, inputs: _Floats, ids: _Ints, weights: _Floats) -> _Floats:
+    def forward(
+        self, inputs: _Floats, ids: _Ints, weights: _Floats, outputs: _Floats | None = None
+    ) -> _Floats:
         """The weighted sum of each token's experts. An id of -1 is skipped."""
 
 def serve_layers(
@@ -75,7 +77,7 @@ def serve_layers(
 ) -> None:
     """For each layer in turn: wait for `requested[i]`, clear it, fill `outputs` and set `finished[i]` to 1.
 
-    On any error, a wait of over `timeout` seconds included, it sets every remaining `finished` flag,
+    On any error while serving, a wait of over `timeout` seconds included, it sets every remaining `finished` flag,
     so that a device waiting on them is released, and raises.
     """
 

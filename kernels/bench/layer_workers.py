@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +18,7 @@ from ktctl import _kernels
 from ktctl.engine.layout import FP8_GROUP
 
 MAX_TOKENS = 4096
-TURN_SECONDS = 0.4
+TURN_SECONDS = 0.25
 
 # Takes the layer, the inputs, the expert ids and their weights; returns the call to time.
 Prepare = Callable[[int, NDArray[Any], NDArray[Any], NDArray[Any]], Callable[[], object]]
@@ -45,6 +46,12 @@ def random_weights(method: str, rows: int, columns: int) -> tuple[NDArray[Any], 
     return (values / 50).astype(ml_dtypes.bfloat16), scales
 
 
+def output_like(inputs: NDArray[Any]) -> NDArray[Any]:
+    """Already touched, and aligned to a cache line as a tensor of torch is."""
+    spare = np.ones(inputs.nbytes + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][: inputs.nbytes].view(inputs.dtype).reshape(inputs.shape)
+
+
 def ours(work: Work) -> Prepare:
     workers = _kernels.Workers([work.cpus], isa=work.isa)
 
@@ -63,7 +70,7 @@ def ours(work: Work) -> Prepare:
         return made
 
     layers = list(map(_kernels.Experts, stacks(2 * work.width, work.hidden), stacks(work.hidden, work.width)))
-    return lambda layer, inputs, ids, weights: lambda: layers[layer].forward(inputs, ids, weights)
+    return lambda layer, *arrays: partial(layers[layer].forward, *arrays, output_like(arrays[0]))
 
 
 def kt_kernel(work: Work) -> Prepare:
@@ -104,7 +111,7 @@ def kt_kernel(work: Work) -> Prepare:
         layer: int, inputs: NDArray[Any], ids: NDArray[Any], weights: NDArray[Any]
     ) -> Callable[[], None]:
         inputs = inputs.astype(ml_dtypes.bfloat16)
-        count, arrays = np.int32([len(inputs)]), (ids.astype(np.int64), weights, inputs, np.ones_like(inputs))
+        count, arrays = np.int32([len(inputs)]), (ids.astype(np.int64), weights, inputs, output_like(inputs))
         addresses = [array.ctypes.data for array in arrays]
 
         def run(_keep_alive: object = (count, arrays)) -> None:

@@ -1,6 +1,5 @@
 #include "attention.h"
 
-#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -12,8 +11,8 @@ namespace {
 // Spans are attended to separately and merged in order, whether one thread does them or many.
 constexpr int kSpanPages = 4;
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
-// With more tokens than this, blocks of queries alone keep the threads busy.
-constexpr int kMaxTokensBySpans = 8;
+// A batch whose spans would need more scratch than this has enough blocks of queries to go round.
+constexpr size_t kMaxSpanValues = 4 << 20;
 
 }  // namespace
 
@@ -78,7 +77,7 @@ void Attention::forward(int layer, std::span<const Segment> segments, const floa
     }
     tokens += segment.tokens;
   }
-  if (tokens <= kMaxTokensBySpans && std::ssize(blocks) < 4 * workers_->thread_count()) {
+  if (std::ssize(blocks) < 4 * workers_->thread_count()) {
     attend_by_spans(layer, blocks, qkv, scale, outputs);
   } else {
     attend_by_blocks(layer, blocks, qkv, scale, outputs);
@@ -176,10 +175,11 @@ void Attention::attend_by_spans(int layer, std::span<const Block> blocks, const 
     spans = std::max(spans, span_count(block));
     queries = std::max(queries, block.queries.size());
   }
-  if (spans == 1) return attend_by_blocks(layer, blocks, qkv, scale, outputs);
   const size_t tasks = blocks.size() * spans;
-  float* results = span_outputs_.reserve<float>(std::bit_ceil(tasks) * queries * width_);
-  PartialSoftmax* softmax = span_softmax_.reserve<PartialSoftmax>(std::bit_ceil(tasks) * queries);
+  if (spans == 1 || tasks * queries * width_ > kMaxSpanValues)
+    return attend_by_blocks(layer, blocks, qkv, scale, outputs);
+  float* results = span_outputs_.reserve<float>(kMaxSpanValues);
+  PartialSoftmax* softmax = span_softmax_.reserve<PartialSoftmax>(kMaxSpanValues / width_);
   const auto partials = [&](size_t task) {
     return Partials{results + task * queries * width_, softmax + task * queries};
   };

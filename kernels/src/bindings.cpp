@@ -29,8 +29,9 @@ template <class T>
 using Shared = std::shared_ptr<T>;
 
 template <class T>
-Result<T> zeros(size_t rows, size_t columns) {
-  T* data = static_cast<T*>(std::calloc(rows * columns + 1, sizeof(T)));
+Result<T> allocate(size_t rows, size_t columns) {
+  T* data =
+      static_cast<T*>(std::aligned_alloc(kLineBytes, round_up(rows * columns * sizeof(T) + 1, kLineBytes)));
   if (!data) throw std::bad_alloc();
   return Result<T>(data, {rows, columns}, nb::capsule(data, [](void* owned) noexcept { std::free(owned); }));
 }
@@ -74,7 +75,7 @@ void bind_packing(nb::module_& module) {
       "pack",
       [](const std::string& name, Array<const float> matrix, const std::string& isa) {
         const auto [panels, size] = packed_shape(parse_method(name), matrix.shape(0), matrix.shape(1));
-        Result<uint8_t> packed = zeros<uint8_t>(panels, size);
+        Result<uint8_t> packed = allocate<uint8_t>(panels, size);
         const nb::gil_scoped_release release;
         pack(find_isa(isa), parse_method(name), matrix.data(), matrix.shape(0), matrix.shape(1),
              packed.data());
@@ -86,7 +87,7 @@ void bind_packing(nb::module_& module) {
       [](Array<const uint8_t> codes, Array<const float> scales) {
         const auto [panels, size] = packed_shape(Method::kFp8, codes.shape(0), codes.shape(1));
         require_shape(scales, codes.shape(0), ceil_div(codes.shape(1), kFloatGroup), "scales");
-        Result<uint8_t> packed = zeros<uint8_t>(panels, size);
+        Result<uint8_t> packed = allocate<uint8_t>(panels, size);
         const nb::gil_scoped_release release;
         pack_fp8(codes.data(), scales.data(), codes.shape(0), codes.shape(1), packed.data());
         return packed;
@@ -98,7 +99,7 @@ void bind_packing(nb::module_& module) {
         const Method method = parse_method(name);
         const auto [panels, size] = packed_shape(method, rows, columns);
         require_shape(packed, panels, size, "the packed matrix");
-        Result<float> matrix = zeros<float>(rows, columns);
+        Result<float> matrix = allocate<float>(rows, columns);
         const nb::gil_scoped_release release;
         for (long row = 0; row < rows; ++row) {
           unpack_row(method, packed.data() + row / kPanelRows * size, row % kPanelRows, columns,
@@ -115,7 +116,6 @@ void bind_workers(nb::module_& module) {
     for (const Isa* isa : available_isas()) names.push_back(isa->name);
     return names;
   });
-  module.def("tune", [](int i, int value) { g_tune[i] = value; });
   module.def("read_bandwidth", &read_bandwidth, "cpus"_a, "size"_a, "seconds"_a,
              nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Workers>(module, "Workers")
@@ -177,7 +177,7 @@ void bind_matrices(nb::module_& module) {
           [](const Matrices& self, Array<const float> inputs, int index) {
             const int tokens = checked_size(inputs.shape(0), "the number of tokens", 1 << 20);
             require_shape(inputs, tokens, self.columns(), "inputs");
-            Result<float> outputs = zeros<float>(tokens, self.rows());
+            Result<float> outputs = allocate<float>(tokens, self.rows());
             const Exclusive exclusive(self.workers());
             self.multiply(index, inputs.data(), tokens, outputs.data(), self.rows());
             return outputs;
@@ -195,14 +195,16 @@ void bind_experts(nb::module_& module) {
       .def(
           "forward",
           [](const Experts& self, Array<const float> inputs, Array<const int32_t> ids,
-             Array<const float> weights) {
+             Array<const float> weights, Array<float> outputs) {
             const Routing routing = checked_routing(self, inputs, ids, weights);
-            Result<float> outputs = zeros<float>(routing.tokens, self.hidden_size());
+            if (!outputs.is_valid())
+              outputs = Array<float>(allocate<float>(routing.tokens, self.hidden_size()));
+            require_shape(outputs, routing.tokens, self.hidden_size(), "outputs");
             const Exclusive exclusive(self.workers());
-            self.add_to(outputs.data(), inputs.data(), routing);
-            return outputs;
+            self.forward(outputs.data(), inputs.data(), routing);
+            return Result<float>(outputs);
           },
-          "inputs"_a, "ids"_a, "weights"_a);
+          "inputs"_a, "ids"_a, "weights"_a, "outputs"_a.noconvert() = nb::none());
   // No conversion: a device is watching these very addresses.
   module.def(
       "serve_layers",
@@ -245,7 +247,7 @@ void bind_attention(nb::module_& module) {
              float scale) {
             require(layer >= 0 && layer < self.shape().layers, "there is no layer ", layer);
             require_shape(qkv, self.check(segments), self.qkv_size(), "qkv");
-            Result<float> outputs = zeros<float>(qkv.shape(0), self.query_size());
+            Result<float> outputs = allocate<float>(qkv.shape(0), self.query_size());
             const Exclusive exclusive(self.workers());
             self.forward(layer, segments, qkv.data(), scale, outputs.data());
             return outputs;
@@ -279,7 +281,7 @@ void bind_decoder(nb::module_& module) {
           "forward",
           [](Decoder& self, const std::vector<int>& tokens, const std::vector<Segment>& segments,
              const std::vector<int>& wanted) {
-            Result<float> logits = zeros<float>(wanted.size(), self.vocab_size());
+            Result<float> logits = allocate<float>(wanted.size(), self.vocab_size());
             const Exclusive exclusive(self.workers());
             self.forward(tokens, segments, wanted, logits.data());
             return logits;

@@ -12,6 +12,12 @@ namespace {
 constexpr int kWaveRowsPerThread = 128;
 constexpr int kMaxWaveRows = 4096;
 
+// A row stride of an odd number of cache lines, so that a column does not crowd into a few cache sets.
+size_t spread(size_t floats) {
+  constexpr size_t kLineFloats = kLineBytes / sizeof(float);
+  return round_up(floats, kLineFloats) | kLineFloats;
+}
+
 }  // namespace
 
 Experts::Experts(std::shared_ptr<Matrices> gate_up, std::shared_ptr<Matrices> down, Gating gating)
@@ -23,6 +29,13 @@ Experts::Experts(std::shared_ptr<Matrices> gate_up, std::shared_ptr<Matrices> do
   const int rows = 2 * round_up(down_->columns(), kPanelRows);
   require(gate_up_->rows() == rows, "experts of width ", down_->columns(), " need ", rows,
           " rows of gate_up, not ", gate_up_->rows());
+}
+
+void Experts::forward(float* outputs, const float* inputs, const Routing& routing) const {
+  const size_t hidden = hidden_size();
+  workers().for_each(routing.tokens, row_grain(hidden),
+                     [&](int token) { std::fill_n(outputs + token * hidden, hidden, 0.f); });
+  add_to(outputs, inputs, routing);
 }
 
 void Experts::add_to(float* outputs, const float* inputs, const Routing& routing) const {
@@ -53,13 +66,12 @@ void Experts::add_to(float* outputs, const float* inputs, const Routing& routing
       return batch.first_output + batch.tokens - start > wave_rows;
     });
     for (Batch& batch : std::span(first, last)) batch.first_input = batch.first_output -= start;
-    run_wave(outputs, rows, routing.tokens, {first, last}, &visits[start]);
+    run_wave(outputs, rows, {first, last}, &visits[start]);
     first = last;
   }
 }
 
-void Experts::run_wave(float* outputs, Rows inputs, int tokens, std::span<Batch> batches,
-                       const Visit* visits) const {
+void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits) const {
   const Isa& isa = workers().isa();
   Workers::Buffers& buffers = workers().buffers();
   const int rows = batches.back().first_output + batches.back().tokens;
@@ -75,7 +87,7 @@ void Experts::run_wave(float* outputs, Rows inputs, int tokens, std::span<Batch>
     inputs = gathered;
   }
 
-  const size_t stride = width | kPanelRows;  // An odd number of cache lines.
+  const size_t stride = spread(width);
   float* gated = buffers.gated.reserve<float>(rows * stride);
   gate_up_->for_each_product(batches, inputs, [&](const Batch& batch, int tile, const float* sums) {
     isa.apply_gate(gating_, sums, batch.tokens, gated + batch.first_output * stride + tile * kPanelRows,
@@ -83,18 +95,18 @@ void Experts::run_wave(float* outputs, Rows inputs, int tokens, std::span<Batch>
   });
 
   for (Batch& batch : batches) batch.first_input = batch.first_output;
-  float* projected = buffers.projected.reserve<float>(rows * hidden);
-  down_->multiply(batches, down_->prepare(buffers.gated_rows, gated, stride, rows), projected, hidden);
+  const Rows gated_rows = down_->prepare(buffers.gated_rows, gated, stride, rows);
+  const size_t pitch = spread(hidden);
+  float* projected = buffers.projected.reserve<float>(rows * pitch);
+  down_->multiply(batches, gated_rows, projected, pitch);
 
-  // Each task owns some tokens, so no two add to the same row.
-  const int tasks = std::min({tokens, 4 * workers().thread_count(), ceil_div(rows, row_grain(hidden))});
-  const int owned = ceil_div(tokens, tasks);
-  workers().for_each(tasks, 1, [&](int task) {
-    for (int row = 0; row < rows; ++row) {
-      const auto [token, weight] = visits[row];
-      if (token < task * owned || token >= (task + 1) * owned) continue;
-      isa.add_scaled(outputs + token * hidden, projected + row * hidden, weight, hidden);
-    }
+  // Each task owns some columns, so no two add to the same value.
+  const int tasks = std::min(workers().thread_count(), ceil_div(rows, row_grain(hidden)));
+  const int owned = round_up(ceil_div(hidden, tasks), kTileRows);
+  workers().for_each(ceil_div(hidden, owned), 1, [&](int task) {
+    const int first = task * owned;
+    isa.scatter_add(outputs + first, hidden, visits, rows, projected + first, pitch,
+                    std::min<int>(owned, hidden - first));
   });
 }
 

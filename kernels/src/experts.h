@@ -25,13 +25,11 @@ class Experts {
   // neither the batch nor the threads. Needs the workers' turn.
   void add_to(float* outputs, const float* inputs, const Routing& routing) const;
 
- private:
-  struct Visit {
-    int token;
-    float weight;
-  };
+  // The same, starting from zero.
+  void forward(float* outputs, const float* inputs, const Routing& routing) const;
 
-  void run_wave(float* outputs, Rows inputs, int tokens, std::span<Batch> batches, const Visit* visits) const;
+ private:
+  void run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits) const;
 
   std::shared_ptr<Matrices> gate_up_, down_;
   Gating gating_;

@@ -20,9 +20,7 @@ void serve_layers(std::span<const std::shared_ptr<Experts>> layers, const Mailbo
         throw Timeout("the GPU did not reach expert layer " + std::to_string(layer) + " in time");
       }
       __atomic_store_n(requested, 0, __ATOMIC_RELAXED);
-      std::fill_n(mailbox.outputs, static_cast<size_t>(mailbox.routing.tokens) * layers[layer]->hidden_size(),
-                  0.f);
-      layers[layer]->add_to(mailbox.outputs, mailbox.inputs, mailbox.routing);
+      layers[layer]->forward(mailbox.outputs, mailbox.inputs, mailbox.routing);
       __atomic_store_n(mailbox.finished + layer, 1, __ATOMIC_RELEASE);
     }
   } catch (...) {

@@ -17,6 +17,7 @@ struct Product {
   Method method;
   const uint8_t* weights;
   int tiles;
+  const uint8_t* next;  // The tiles that this thread will probably multiply afterwards, to prefetch.
   int columns;
   const uint8_t* rows;
   size_t row_bytes;
@@ -29,6 +30,12 @@ struct Gating {
   float alpha;
   float limit;
   float up_offset;
+};
+
+// One token's use of one expert.
+struct Visit {
+  int token;
+  float weight;
 };
 
 // One head's share of a cache page: keys as [width][kPageTokens], then values as [kPageTokens][width], in
@@ -66,6 +73,9 @@ struct Isa {
   // Turns each token's 16 gate and 16 up sums into 16 outputs.
   void (*apply_gate)(const Gating&, const float* sums, int tokens, float* outputs, size_t stride);
   void (*add_scaled)(float* target, const float* source, float scale, int size);
+  // Adds `size` values of each source row, weighted, to the target row of its visit's token.
+  void (*scatter_add)(float* targets, size_t target_stride, const Visit* visits, int count,
+                      const float* sources, size_t source_stride, int size);
   void (*rms_norm)(const float* values, const float* weights, float epsilon, int size, float* outputs);
   void (*rotate)(float* head, const float* cosines, const float* sines, int half);
   void (*store_token)(const float* key, const float* value, int size, int slot, uint16_t* page);

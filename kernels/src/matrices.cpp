@@ -67,7 +67,7 @@ void Matrices::read(int descriptor, std::span<const int64_t> offsets) {
   const int run = std::max<size_t>(1, (4 << 20) / tile_bytes());
   const auto runs = [&](int pool) { return ceil_div(slices_[pool].tiles.size(), run); };
   std::atomic<int> failure{0};
-  // Each pool reads its own slice, so the pages land on its node even where binding is not allowed.
+  // Each pool reads its own slice, so most pages land on its node even where binding is not allowed.
   workers_->run([&](int pool) { return count_ * runs(pool); },
                 [&](int pool, int task) {
                   const Slice& slice = slices_[pool];
@@ -133,12 +133,13 @@ void Matrices::multiply(std::span<const Batch> batches, Rows inputs, float* outp
 int Matrices::tiles_per_task(std::span<const Batch> batches) const {
   const size_t tiles = batches.size() * ceil_div(rows_, kTileRows);
   const bool one_token = std::ranges::all_of(batches, [](const Batch& batch) { return batch.tokens == 1; });
-  return std::clamp<size_t>(tiles / (8 * workers_->thread_count()), 1, one_token ? g_tune[1] : g_tune[2]);
+  return std::clamp<size_t>(tiles / (8 * workers_->thread_count()), 1, one_token ? 1 : kMaxProductTiles);
 }
 
-void Matrices::compute(const Batch& batch, Rows inputs, const Slice& slice, Range tiles, float* sums) const {
+void Matrices::compute(const Batch& batch, Rows inputs, const Slice& slice, Range tiles, const uint8_t* next,
+                       float* sums) const {
   const Isa& isa = workers_->isa();
-  isa.multiply({method_, locate(slice, batch.matrix, tiles.begin), tiles.size(), columns_,
+  isa.multiply({method_, locate(slice, batch.matrix, tiles.begin), tiles.size(), next, columns_,
                 inputs[batch.first_input], inputs.stride, batch.tokens, sums});
   if (bias_.empty()) return;
   const float* bias = &bias_[static_cast<size_t>(batch.matrix) * round_up(rows_, kTileRows)];

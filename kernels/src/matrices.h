@@ -8,7 +8,6 @@
 #include "workers.h"
 
 namespace ktctl {
-extern int g_tune[8];
 
 // Activations in the form that a method multiplies with.
 struct Rows {
@@ -63,22 +62,25 @@ class Matrices {
   void for_each_product(std::span<const Batch> batches, Rows inputs, const Sink& sink) const {
     const int run = tiles_per_task(batches);
     const auto runs = [&](int pool) { return ceil_div(slices_[pool].tiles.size(), run); };
-    workers_->run([&](int pool) { return static_cast<int>(batches.size()) * runs(pool); },
-                  [&](int pool, int task) {
-                    const Batch& batch = batches[task / runs(pool)];
-                    const int first = slices_[pool].tiles.begin + task % runs(pool) * run;
-                    const Range tiles{first, std::min(first + run, slices_[pool].tiles.end)};
-                    alignas(64) float sums[kMaxProductTiles * kMaxProductTokens * kTileRows];
-                    compute(batch, inputs, slices_[pool], tiles, sums);
-                    for (int i = 0; i < tiles.size(); ++i)
-                      sink(batch, first + i, sums + i * batch.tokens * kTileRows);
-                  });
+    const auto multiply_run = [&](int pool, int task) {
+      const Slice& slice = slices_[pool];
+      const Batch& batch = batches[task / runs(pool)];
+      const int first = slice.tiles.begin + task % runs(pool) * run;
+      const Range tiles{first, std::min(first + run, slice.tiles.end)};
+      const size_t next = (task + 1) / runs(pool) % batches.size();
+      const int next_tile = tiles.end < slice.tiles.end ? tiles.end : slice.tiles.begin;
+      alignas(64) float sums[kMaxProductTiles * kMaxProductTokens * kTileRows];
+      compute(batch, inputs, slice, tiles, locate(slice, batches[next].matrix, next_tile), sums);
+      for (int i = 0; i < tiles.size(); ++i) sink(batch, first + i, sums + i * batch.tokens * kTileRows);
+    };
+    workers_->run([&](int pool) { return static_cast<int>(batches.size()) * runs(pool); }, multiply_run);
   }
 
  private:
   uint8_t* locate(const Slice& slice, int index, int tile) const;
   int tiles_per_task(std::span<const Batch> batches) const;
-  void compute(const Batch& batch, Rows inputs, const Slice& slice, Range tiles, float* sums) const;
+  void compute(const Batch& batch, Rows inputs, const Slice& slice, Range tiles, const uint8_t* next,
+               float* sums) const;
 
   std::shared_ptr<Workers> workers_;
   Method method_;

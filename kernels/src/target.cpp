@@ -19,6 +19,7 @@ extern const Isa KTCTL_ISA = {
     .multiply = multiply,
     .apply_gate = apply_gate,
     .add_scaled = add_scaled,
+    .scatter_add = scatter_add,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_token = store_token,

@@ -6,11 +6,11 @@
 #include "spin.h"
 
 namespace ktctl {
-int g_tune[8] = {2, 1, 4, 0, 0, 0, 0, 0};
 namespace {
 
 constexpr int kMaxCpus = 8192;
 constexpr int kMaxNodes = 1024;
+constexpr int kNeighbourLooks = 16, kStrangerLooks = 4;
 // Longer than the gap between two tokens, so that only an idle server pays for waking up.
 constexpr std::chrono::milliseconds kSpinBeforeSleep{3};
 
@@ -63,9 +63,9 @@ Workers::Workers(const std::vector<std::vector<int>>& pools, const std::vector<i
     }
   }
   try {
-    for (thread = 1; thread < thread_count(); ++thread) {
-      threads_.emplace_back(&Workers::serve, this, thread);
-      if (!pin(threads_.back().native_handle(), slots_[thread].cpu)) {
+    for (thread = 0; thread < thread_count(); ++thread) {
+      if (thread > 0) threads_.emplace_back(&Workers::serve, this, thread);
+      if (!(thread > 0 ? pin(threads_.back().native_handle(), slots_[thread].cpu) : Turn(*this).pinned())) {
         warnings_.push_back("a worker could not be pinned to CPU " + std::to_string(slots_[thread].cpu));
       }
     }
@@ -123,12 +123,15 @@ void Workers::work(int thread) {
   const Range pool = pools_[slots_[thread].pool];
   const auto busy = [&] { return unfinished_.load(std::memory_order_relaxed) != 0; };
   drain(slots_[thread], true);
-  for (int i = 1; i < pool.size() && busy(); ++i) {
+  // Each look disturbs a cache line that its owner is using, so workers try an evenly spread few.
+  // The caller tries all, so that no task is left with a sleeping thread.
+  const auto stride = [&](int victims, int looks) { return thread == 0 ? 1 : ceil_div(victims, looks); };
+  for (int i = 1; i < pool.size() && busy(); i += stride(pool.size(), kNeighbourLooks)) {
     drain(slots_[pool.begin + (thread - pool.begin + i) % pool.size()], false);
   }
   // Another pool's tasks read remote memory, which still beats waiting for them.
   const int strangers = thread_count() - pool.size();
-  for (int i = 0; i < strangers && busy(); ++i) {
+  for (int i = 0; i < strangers && busy(); i += stride(strangers, kStrangerLooks)) {
     drain(slots_[(pool.end + (thread + i) % strangers) % thread_count()], false);
   }
 }

@@ -27,6 +27,7 @@ class Workers {
    public:
     explicit Turn(Workers& workers);
     ~Turn();
+    bool pinned() const { return pinned_; }
 
    private:
     std::lock_guard<std::mutex> lock_;

@@ -77,7 +77,7 @@ def test_a_layer_matches_numpy(isa, method, seed, pools, shape, tokens, gating):
 @every_isa
 @every_method
 def test_results_depend_on_neither_threads_nor_timing(isa, method):
-    layers = [Layer(make_workers(pools, isa), method) for pools in ([1], [3], [2, 1, 1, 2, 1, 1, 1, 2])]
+    layers = [Layer(make_workers(pools, isa), method) for pools in ([1], [40, 9], [2, 1, 1, 2, 1, 1, 1, 2])]
     batch = layers[0].batch(300)
     assert len({layer.kernel.forward(*batch).tobytes() for layer in layers for _ in range(3)}) == 1
 

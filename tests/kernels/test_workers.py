@@ -42,9 +42,10 @@ def test_workers_are_pinned_and_sleep_when_idle():
 
 
 def test_a_cpu_or_node_that_cannot_be_had_is_a_warning():
-    workers = _kernels.Workers([[CPUS[0], 8191]], [1023])
+    workers = _kernels.Workers([[8190, CPUS[0], 8191]], [1023])
     assert workers.warnings == [
         "memory could not be bound to NUMA node 1023",
+        "a worker could not be pinned to CPU 8190",
         "a worker could not be pinned to CPU 8191",
     ]
     use(workers)

@@ -21,6 +21,23 @@ void add_scaled(float* __restrict target, const float* __restrict source, float 
   for (int i = 0; i < size; ++i) target[i] += source[i] * scale;
 }
 
+void scatter_add(float* targets, size_t target_stride, const Visit* visits, int count, const float* sources,
+                 size_t source_stride, int size) {
+  constexpr int kAhead = 8;  // Rows are far apart, so the hardware cannot guess the next.
+  for (int row = 0; row < count; ++row, sources += source_stride) {
+    float* target = targets + visits[row].token * target_stride;
+    const float* later = targets + visits[lesser(row + kAhead, count - 1)].token * target_stride;
+    const float weight = visits[row].weight;
+    int i = 0;
+    for (; i + kLanes <= size; i += kLanes) {
+      __builtin_prefetch(later + i, 1);
+      __builtin_prefetch(sources + kAhead * source_stride + i);
+      store(target + i, load<Floats>(target + i) + load<Floats>(sources + i) * weight);
+    }
+    for (; i < size; ++i) target[i] += sources[i] * weight;
+  }
+}
+
 void rms_norm(const float* values, const float* weights, float epsilon, int size, float* outputs) {
   Floats squares{};
   int i = 0;

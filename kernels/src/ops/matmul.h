@@ -8,21 +8,23 @@
 #endif
 
 namespace ktctl {
-extern int g_tune[8];
 namespace {
 
+// The best of 1, 2, 4 and 8 for one token, on Zen 4 and on a Xeon with AMX.
+constexpr int kPrefetchGroups = 2;
+
 // Counts through a product's groups, all tiles for one run of columns before the next, so that the tiles
-// share the tokens' values while those are in cache. Past the end it goes on to the tiles that follow.
+// share the tokens' values while those are in cache. Later laps are over the tiles that come next.
 struct GroupCursor {
   int tiles, groups;
-  int first_tile = 0, tile = 0, group = 0;
+  int lap = 0, tile = 0, group = 0;
 
   KTCTL_INLINE void advance() {
     if (++tile < tiles) return;
     tile = 0;
     if (++group < groups) return;
     group = 0;
-    first_tile += tiles;
+    ++lap;
   }
 };
 
@@ -32,11 +34,12 @@ KTCTL_INLINE void for_each_group(const Product& product, int lines_read, Run run
   const int columns = round_up(product.columns, kColumnMultiple);
   const size_t stride = panel_bytes(kMethod, columns);
   const auto locate = [&](const GroupCursor& at) {
-    return product.weights + 2 * (at.first_tile + at.tile) * stride + at.group * group_bytes(kMethod);
+    const uint8_t* first = at.lap ? product.next + 2 * (at.lap - 1) * at.tiles * stride : product.weights;
+    return first + 2 * at.tile * stride + at.group * group_bytes(kMethod);
   };
   GroupCursor at{product.tiles, ceil_div(columns, group_columns(kMethod))}, ahead = at;
-  for (int i = 0; i < g_tune[0]; ++i) ahead.advance();
-  for (; at.first_tile == 0; at.advance(), ahead.advance()) {
+  for (int i = 0; i < kPrefetchGroups; ++i) ahead.advance();
+  for (; at.lap == 0; at.advance(), ahead.advance()) {
     const int first = at.group * group_columns(kMethod);
     const int lines = lesser(group_columns(kMethod), columns - first) / line_columns(kMethod);
     const uint8_t* header = locate(at);

@@ -31,8 +31,8 @@ KTCTL_INLINE void add_lines(typename Codec::Sum (&sums)[kTokens][kVectors], Pane
 
 // Runs a whole group for the block of tokens and rows that starts at `first_token` and `first_vector`.
 template <Method kMethod, class Codec, int kTokens, int kVectors>
-__attribute__((noinline)) void multiply_block(const Group& shared, int first_token, int first_vector,
-                                              Prefetcher& prefetcher) {
+KTCTL_INLINE void multiply_block(const Group& shared, int first_token, int first_vector,
+                                 Prefetcher& prefetcher) {
   const Group group = shared;
   Prefetcher ahead = prefetcher;
   PanelPair lines{group.lines.at(first_vector), group.lines.stride};
@@ -85,7 +85,8 @@ constexpr int vector_passes(int tokens) {
 
 // The matrix-matrix path: full blocks of tokens, then one block of the rest.
 template <Method kMethod, class Codec, int kTokens = kBlockTokens<Codec>>
-KTCTL_INLINE void multiply_blocks(const Group& group, int token, int tokens, Prefetcher& prefetcher) {
+__attribute__((noinline)) void multiply_blocks(const Group& group, int token, int tokens,
+                                               Prefetcher& prefetcher) {
   for (; token + kTokens <= tokens; token += kTokens) {
     for (int vector = 0; vector < kTileVectors; vector += 2) {
       multiply_block<kMethod, Codec, kTokens, 2>(group, token, vector, prefetcher);
