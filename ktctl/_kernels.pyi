@@ -65,6 +65,15 @@ class Experts:
     ) -> _Floats:
         """The weighted sum of each token's experts. An id of -1 is skipped."""
 
+class Forecast:
+    """Guesses a layer's experts from an earlier layer's input."""
+
+    def __init__(self, router: Matrices, indices: Sequence[int], corrections: Sequence[float] = ()) -> None:
+        """`indices` has each expert's number in the CPU's stack, or -1. `corrections` add to the sigmoids."""
+
+    def predict(self, inputs: _Floats, top_k: int) -> list[int]:
+        """Those of one token's `top_k` likeliest experts that are in the stack, likeliest first."""
+
 def serve_layers(
     layers: Sequence[Experts],
     inputs: _Floats,
@@ -74,11 +83,14 @@ def serve_layers(
     requested: _Ints,
     finished: _Ints,
     timeout: float,
+    forecasts: Sequence[Forecast] = (),
 ) -> None:
     """For each layer in turn: wait for `requested[i]`, clear it, fill `outputs` and set `finished[i]` to 1.
 
-    On any error while serving, a wait of over `timeout` seconds included, it sets every remaining `finished` flag,
-    so that a device waiting on them is released, and raises.
+    Given a forecast for each layer, it spends a single token's waits reading its likely experts into cache.
+
+    On any error while serving, a wait of over `timeout` seconds included, it sets every remaining `finished`
+    flag, so that a device waiting on them is released, and raises.
     """
 
 PAGE_TOKENS: int

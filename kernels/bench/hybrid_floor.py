@@ -23,6 +23,8 @@ def measure(config: EngineConfig) -> dict[str, Any]:
     cpus = [cpu for pool in parse_pools(config.pools) for cpu in pool.cpus]
     with closing(load(config)) as runner:
         whole = _token_ms(runner)
+        with mock.patch.object(runner.model._device.layers.handover, "forecasts", ()):
+            without_look_ahead = _token_ms(runner)
         bandwidth = _kernels.read_bandwidth(cpus, 2 * GIB, 1.0)
         with mock.patch.object(_kernels, "serve_layers", _answer_at_once):
             gpu_only = _token_ms(runner)
@@ -34,10 +36,11 @@ def measure(config: EngineConfig) -> dict[str, Any]:
         "gpu_only_ms": gpu_only,
         "floor_ms": experts + gpu_only,
         "runner_ms": whole,
+        "without_look_ahead_ms": without_look_ahead,
     }
 
 
-def _answer_at_once(*arguments: Any, timeout: float) -> None:
+def _answer_at_once(*arguments: Any, **_: Any) -> None:
     finished = arguments[-1]
     finished[:] = 1
 

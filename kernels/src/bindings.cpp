@@ -205,27 +205,50 @@ void bind_experts(nb::module_& module) {
             return Result<float>(outputs);
           },
           "inputs"_a, "ids"_a, "weights"_a, "outputs"_a.noconvert() = nb::none());
+}
+
+void bind_handover(nb::module_& module) {
+  nb::class_<Forecast>(module, "Forecast")
+      .def(nb::init<Shared<Matrices>, std::vector<int>, std::vector<float>>(), "router"_a, "indices"_a,
+           "corrections"_a = std::vector<float>())
+      .def(
+          "predict",
+          [](const Forecast& self, Array<const float> inputs, int top_k) {
+            require_shape(inputs, 1, self.hidden_size(), "inputs");
+            const Exclusive exclusive(self.workers());
+            return self.predict(inputs.data(), top_k);
+          },
+          "inputs"_a, "top_k"_a);
   // No conversion: a device is watching these very addresses.
   module.def(
       "serve_layers",
       [](const std::vector<Shared<Experts>>& layers, Array<const float> inputs, Array<const int32_t> ids,
          Array<const float> weights, Array<float> outputs, Array<int32_t, 1> requested,
-         Array<int32_t, 1> finished, double timeout) {
+         Array<int32_t, 1> finished, double timeout, const std::vector<Shared<Forecast>>& forecasts) {
         const size_t count = checked_size(layers.size(), "the number of layers");
         for (const Shared<Experts>& layer : layers) {
           require(layer && &layer->workers() == &layers[0]->workers() &&
                       layer->hidden_size() == layers[0]->hidden_size(),
                   "all layers must have the same workers and hidden size");
         }
+        require(forecasts.empty() || forecasts.size() == count, count,
+                " layers need as many forecasts, or none");
+        for (size_t i = 0; i < forecasts.size(); ++i) {
+          require(forecasts[i] && &forecasts[i]->workers() == &layers[i]->workers() &&
+                      forecasts[i]->hidden_size() == layers[i]->hidden_size() &&
+                      forecasts[i]->stack_size() <= layers[i]->count(),
+                  "forecast ", i, " does not match its layer's workers, hidden size or experts");
+        }
         const Routing routing = checked_routing(*layers[0], inputs, ids, weights);
         require_shape(outputs, routing.tokens, layers[0]->hidden_size(), "outputs");
         require(requested.size() >= count && finished.size() >= count, count, " layers need as many flags");
         const nb::gil_scoped_release release;
-        serve_layers(layers, {inputs.data(), routing, outputs.data(), requested.data(), finished.data()},
-                     timeout);
+        serve_layers(layers, forecasts,
+                     {inputs.data(), routing, outputs.data(), requested.data(), finished.data()}, timeout);
       },
       "layers"_a, "inputs"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert(),
-      "outputs"_a.noconvert(), "requested"_a.noconvert(), "finished"_a.noconvert(), "timeout"_a);
+      "outputs"_a.noconvert(), "requested"_a.noconvert(), "finished"_a.noconvert(), "timeout"_a,
+      "forecasts"_a = nb::tuple());
 }
 
 void bind_attention(nb::module_& module) {
@@ -312,6 +335,7 @@ NB_MODULE(_kernels, module) {
   ktctl::bind_workers(module);
   ktctl::bind_matrices(module);
   ktctl::bind_experts(module);
+  ktctl::bind_handover(module);
   ktctl::bind_attention(module);
   ktctl::bind_decoder(module);
 }

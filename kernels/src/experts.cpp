@@ -18,6 +18,23 @@ size_t spread(size_t floats) {
   return round_up(floats, kLineFloats) | kLineFloats;
 }
 
+// About what a core's caches keep. Reading more would only push out what was read first.
+constexpr size_t kFetchBytesPerThread = 2 << 20;
+
+// Says whether it got to the end. Two streams keep more reads in flight than one.
+bool read_into_cache(std::span<const uint8_t> weights, const int32_t* stop) {
+  constexpr size_t kAhead = 32 * kLineBytes, kBetweenLooks = 32 * kLineBytes;
+  const size_t half = weights.size() / 2;
+  for (size_t offset = 0; offset < half; offset += kLineBytes) {
+    if (offset % kBetweenLooks == 0 && __atomic_load_n(stop, __ATOMIC_RELAXED)) return false;
+    for (const uint8_t* stream : {weights.data(), weights.data() + half}) {
+      if (offset + kAhead < half) __builtin_prefetch(stream + offset + kAhead, 0, 2);
+      *static_cast<const volatile uint8_t*>(stream + offset);  // A prefetch alone may be dropped.
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 Experts::Experts(std::shared_ptr<Matrices> gate_up, std::shared_ptr<Matrices> down, Gating gating)
@@ -66,12 +83,32 @@ void Experts::add_to(float* outputs, const float* inputs, const Routing& routing
       return batch.first_output + batch.tokens - start > wave_rows;
     });
     for (Batch& batch : std::span(first, last)) batch.first_input = batch.first_output -= start;
-    run_wave(outputs, rows, {first, last}, &visits[start]);
+    run_wave(outputs, rows, {first, last}, &visits[start], routing.split);
     first = last;
   }
 }
 
-void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits) const {
+void Experts::fetch(std::span<const int> experts, const int32_t* stop) const {
+  std::vector<Batch> batches;
+  for (const int expert : experts) batches.push_back({expert, 0, 0, 1});
+  std::ranges::sort(batches, {}, &Batch::matrix);
+  const auto fetch_share = [&](int pool, int rank) {
+    size_t fetched = 0;
+    for (const int expert : experts) {
+      const int batch = std::ranges::find(batches, expert, &Batch::matrix) - batches.begin();
+      for (const Matrices* matrices : {gate_up_.get(), down_.get()}) {
+        const std::span<const uint8_t> share = matrices->share(batches, batch, pool, rank);
+        const size_t size = std::min(share.size(), kFetchBytesPerThread - fetched);
+        if (!read_into_cache(share.first(size), stop)) return;
+        fetched += size;
+      }
+    }
+  };
+  workers().run([&](int pool) { return workers().pool_size(pool); }, fetch_share);
+}
+
+void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits,
+                       Split split) const {
   const Isa& isa = workers().isa();
   Workers::Buffers& buffers = workers().buffers();
   const int rows = batches.back().first_output + batches.back().tokens;
@@ -89,7 +126,7 @@ void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, co
 
   const size_t stride = spread(width);
   float* gated = buffers.gated.reserve<float>(rows * stride);
-  gate_up_->for_each_product(batches, inputs, [&](const Batch& batch, int tile, const float* sums) {
+  gate_up_->for_each_product(batches, inputs, split, [&](const Batch& batch, int tile, const float* sums) {
     isa.apply_gate(gating_, sums, batch.tokens, gated + batch.first_output * stride + tile * kPanelRows,
                    stride);
   });
@@ -98,7 +135,7 @@ void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, co
   const Rows gated_rows = down_->prepare(buffers.gated_rows, gated, stride, rows);
   const size_t pitch = spread(hidden);
   float* projected = buffers.projected.reserve<float>(rows * pitch);
-  down_->multiply(batches, gated_rows, projected, pitch);
+  down_->multiply(batches, gated_rows, projected, pitch, split);
 
   // Each task owns some columns, so no two add to the same value.
   const int tasks = std::min(workers().thread_count(), ceil_div(rows, row_grain(hidden)));

@@ -11,6 +11,7 @@ struct Routing {
   const float* weights;
   int tokens;
   int top_k;
+  Split split = Split::kByMatrix;
 };
 
 class Experts {
@@ -28,8 +29,13 @@ class Experts {
   // The same, starting from zero.
   void forward(float* outputs, const float* inputs, const Routing& routing) const;
 
+  // Reads these experts, first to last, into the caches of the threads that will multiply them with one token
+  // split by rows. Stops early once `*stop` is set. Needs the workers' turn.
+  void fetch(std::span<const int> experts, const int32_t* stop) const;
+
  private:
-  void run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits) const;
+  void run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits,
+                Split split) const;
 
   std::shared_ptr<Matrices> gate_up_, down_;
   Gating gating_;

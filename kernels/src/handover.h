@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "experts.h"
+#include "forecast.h"
 
 namespace ktctl {
 
@@ -20,7 +21,9 @@ struct Mailbox {
 };
 
 // Serves each layer once, in order. On any error it releases the device before it throws.
-void serve_layers(std::span<const std::shared_ptr<Experts>> layers, const Mailbox& mailbox,
+// With a forecast for each layer, a single token's likely experts are fetched while the device works.
+void serve_layers(std::span<const std::shared_ptr<Experts>> layers,
+                  std::span<const std::shared_ptr<Forecast>> forecasts, const Mailbox& mailbox,
                   double timeout_seconds);
 
 }  // namespace ktctl

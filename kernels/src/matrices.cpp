@@ -115,8 +115,9 @@ void Matrices::multiply(int index, const float* inputs, int tokens, float* outpu
   multiply(batches, prepare(workers_->buffers().rows, inputs, columns_, tokens), outputs, stride);
 }
 
-void Matrices::multiply(std::span<const Batch> batches, Rows inputs, float* outputs, size_t stride) const {
-  for_each_product(batches, inputs, [&](const Batch& batch, int tile, const float* sums) {
+void Matrices::multiply(std::span<const Batch> batches, Rows inputs, float* outputs, size_t stride,
+                        Split split) const {
+  for_each_product(batches, inputs, split, [&](const Batch& batch, int tile, const float* sums) {
     const int present = std::min(kTileRows, rows_ - tile * kTileRows);
     float* target = outputs + batch.first_output * stride + tile * kTileRows;
     for (int token = 0; token < batch.tokens; ++token, sums += kTileRows, target += stride) {
@@ -127,6 +128,17 @@ void Matrices::multiply(std::span<const Batch> batches, Rows inputs, float* outp
       }
     }
   });
+}
+
+std::span<const uint8_t> Matrices::share(std::span<const Batch> batches, int batch, int pool,
+                                         int rank) const {
+  const Slice& slice = slices_[pool];
+  const int count = batches.size();
+  const Range tasks = workers_->own_tasks(pool, rank, count * slice.tiles.size());
+  const auto tile_from = [&](int task) {
+    return locate(slice, batches[batch].matrix, slice.tiles.begin + ceil_div(task - batch, count));
+  };
+  return {tile_from(tasks.begin), tile_from(tasks.end)};
 }
 
 // Several tiles share the cost of fetching many tokens, as long as every thread still gets several tasks.

@@ -24,6 +24,10 @@ struct Batch {
   int tokens;
 };
 
+// What a thread's share of a product is. Whole matrices make the longest reads. The same rows of every matrix
+// can be fetched before it is certain which matrices will be used.
+enum class Split { kByMatrix, kByRows };
+
 // Appends the batches for `tokens` rows from `first`, evenly sized.
 void append_batches(std::vector<Batch>& batches, int matrix, int first, int tokens);
 
@@ -55,25 +59,33 @@ class Matrices {
 
   // Each token's outputs start `stride` floats after the last token's.
   void multiply(int index, const float* inputs, int tokens, float* outputs, size_t stride) const;
-  void multiply(std::span<const Batch> batches, Rows inputs, float* outputs, size_t stride) const;
+  void multiply(std::span<const Batch> batches, Rows inputs, float* outputs, size_t stride,
+                Split split = Split::kByMatrix) const;
+
+  // The weights of `batches[batch]`, of one token each, that a split by rows gives to one thread.
+  std::span<const uint8_t> share(std::span<const Batch> batches, int batch, int pool, int rank) const;
 
   // Calls sink(batch, tile, sums) once for each batch and tile, with sums as [tokens][kTileRows].
   template <class Sink>
-  void for_each_product(std::span<const Batch> batches, Rows inputs, const Sink& sink) const {
-    const int run = tiles_per_task(batches);
+  void for_each_product(std::span<const Batch> batches, Rows inputs, Split split, const Sink& sink) const {
+    const int run = tiles_per_task(batches), count = batches.size();
     const auto runs = [&](int pool) { return ceil_div(slices_[pool].tiles.size(), run); };
+    const auto batch_and_tile = [&](int pool, int task) {
+      const auto [batch, place] = split == Split::kByRows
+                                      ? std::pair(task % count, task / count % runs(pool))
+                                      : std::pair(task / runs(pool) % count, task % runs(pool));
+      return std::pair(&batches[batch], slices_[pool].tiles.begin + place * run);
+    };
     const auto multiply_run = [&](int pool, int task) {
       const Slice& slice = slices_[pool];
-      const Batch& batch = batches[task / runs(pool)];
-      const int first = slice.tiles.begin + task % runs(pool) * run;
+      const auto [batch, first] = batch_and_tile(pool, task);
+      const auto [next, next_tile] = batch_and_tile(pool, task + 1);
       const Range tiles{first, std::min(first + run, slice.tiles.end)};
-      const size_t next = (task + 1) / runs(pool) % batches.size();
-      const int next_tile = tiles.end < slice.tiles.end ? tiles.end : slice.tiles.begin;
       alignas(64) float sums[kMaxProductTiles * kMaxProductTokens * kTileRows];
-      compute(batch, inputs, slice, tiles, locate(slice, batches[next].matrix, next_tile), sums);
-      for (int i = 0; i < tiles.size(); ++i) sink(batch, first + i, sums + i * batch.tokens * kTileRows);
+      compute(*batch, inputs, slice, tiles, locate(slice, next->matrix, next_tile), sums);
+      for (int i = 0; i < tiles.size(); ++i) sink(*batch, first + i, sums + i * batch->tokens * kTileRows);
     };
-    workers_->run([&](int pool) { return static_cast<int>(batches.size()) * runs(pool); }, multiply_run);
+    workers_->run([&](int pool) { return count * runs(pool); }, multiply_run);
   }
 
  private:

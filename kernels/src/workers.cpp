@@ -96,10 +96,9 @@ void Workers::dispatch(Job job) {
   job_ = job;
   unfinished_.store(total, std::memory_order_relaxed);
   for (int thread = 0; thread < thread_count(); ++thread) {
-    const Range pool = pools_[slots_[thread].pool];
-    const uint64_t count = task_counts_[slots_[thread].pool], rank = thread - pool.begin;
-    slots_[thread].tasks.store(count * rank / pool.size() << 32 | count * (rank + 1) / pool.size(),
-                               std::memory_order_release);
+    const int pool = slots_[thread].pool;
+    const Range own = own_tasks(pool, thread - pools_[pool].begin, task_counts_[pool]);
+    slots_[thread].tasks.store(static_cast<uint64_t>(own.begin) << 32 | own.end, std::memory_order_release);
   }
   ++generation_;
   generation_.notify_all();

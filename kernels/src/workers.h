@@ -46,6 +46,7 @@ class Workers {
   const Isa& isa() const { return isa_; }
   int thread_count() const { return static_cast<int>(slots_.size()); }
   int pool_count() const { return static_cast<int>(pools_.size()); }
+  int pool_size(int pool) const { return pools_[pool].size(); }
   const std::vector<std::string>& warnings() const { return warnings_; }
   Buffers& buffers() { return buffers_; }
   Memory allocate(int pool, size_t size) { return arenas_[pool].allocate(size); }
@@ -54,6 +55,12 @@ class Workers {
   Range share(int pool, int count) const {
     return {static_cast<int>(int64_t{count} * pools_[pool].begin / thread_count()),
             static_cast<int>(int64_t{count} * pools_[pool].end / thread_count())};
+  }
+
+  // Those of a pool's `count` tasks that its thread of this rank starts out with.
+  Range own_tasks(int pool, int rank, int count) const {
+    return {static_cast<int>(int64_t{count} * rank / pool_size(pool)),
+            static_cast<int>(int64_t{count} * (rank + 1) / pool_size(pool))};
   }
 
   // Calls body(pool, task) for each of a pool's task_count(pool) tasks. The body must not throw.

@@ -57,9 +57,13 @@ class RoutedLayer:
             collect(outputs[0] if isinstance(outputs, tuple) else outputs)
 
 
+def moe_blocks(model: Any) -> list[Any]:
+    return [block for block in model.modules() if hasattr(getattr(block, "experts", None), "_apply_gate")]
+
+
 def remove_experts(model: Any, facts: ModelFacts, activation: Activation) -> list[Any]:
     """Drop the routed experts' weights from a skeleton. Returns the blocks that hold them, in order."""
-    blocks = [block for block in model.modules() if hasattr(getattr(block, "experts", None), "_apply_gate")]
+    blocks = moe_blocks(model)
     if len(blocks) != len(facts.moe_layers):
         raise _refusal(facts, "experts outside transformers' experts interface")
     for block in blocks:

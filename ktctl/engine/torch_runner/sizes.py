@@ -1,7 +1,7 @@
 """What the torch runner allocates. The planner prices from this, so it imports no torch."""
 
 from ktctl.engine.config import EngineConfig
-from ktctl.engine.layout import FP8_GROUP, expert_scratch_bytes
+from ktctl.engine.layout import FP8_GROUP, Stack, expert_scratch_bytes
 from ktctl.model import Attention, Format, ModelFacts
 from ktctl.units import MIB
 
@@ -55,6 +55,11 @@ def cpu_batch_tokens(model: ModelFacts, config: EngineConfig) -> int:
     return max(limit, config.concurrency)
 
 
+def forecast_router(model: ModelFacts) -> Stack:
+    """The CPU's copy of a layer's router."""
+    return Stack("int8", model.num_experts, model.hidden_size)
+
+
 def memory_items(
     model: ModelFacts, config: EngineConfig, expert_bytes: int
 ) -> tuple[dict[str, int], dict[str, int]]:
@@ -77,6 +82,7 @@ def memory_items(
     slots = 2 * experts_per_slot(on_cpu, expert_bytes) if streams(model, config) else 0
     ram = {
         "experts": on_cpu * layer_bytes,
+        "routers": len(model.moe_layers) * forecast_router(model).bytes if on_cpu else 0,
         "embeddings": 2 * parameters.embeddings,
         "activations": _cpu_expert_bytes(model, config, cpu_batch_tokens(model, config)) if on_cpu else 0,
         "runtime": _CUDA_RUNTIME_RAM,

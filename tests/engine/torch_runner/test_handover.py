@@ -41,7 +41,7 @@ def handover(layers):
 def stalled_workers(monkeypatch):
     woken = threading.Event()
     monkeypatch.setattr(handover_module, "STALL_SECONDS", 0.01)
-    monkeypatch.setattr(_kernels, "serve_layers", lambda *_, timeout: woken.wait())
+    monkeypatch.setattr(_kernels, "serve_layers", lambda *_, **__: woken.wait())
     yield
     woken.set()
 

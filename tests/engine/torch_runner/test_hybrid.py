@@ -28,7 +28,7 @@ from tests.support.torch_runner import (
 
 TOLERANCE = 0.01 if torch.float32 == DTYPE else 0.1
 TOKENS = random_tokens(21)
-STEPS = [17, 2, 1, 1] if DTYPE == torch.bfloat16 else [20, 1]
+STEPS = [17, 2, 1, 1] if torch.bfloat16 == DTYPE else [20, 1]
 # One of each kind of layer. The interpreter is slow, so the rest run only on a GPU.
 INTERPRETED_FAMILIES = {"deepseek_v32", "gpt_oss", "qwen3_next"}
 INDEXED_FAMILIES = {"deepseek_v32", "glm_moe_dsa"}
@@ -66,6 +66,7 @@ def test_families_match(tmp_path, family):
     folder = write_family(tmp_path / "model", family, choose_all=True, **settings)
     with gpu_runner(folder, gpu_experts=1, gpu_prefill_threshold=8) as runner:
         logits = run_in_steps(runner, TOKENS, STEPS)
+        assert bool(runner.model._device.layers.handover.forecasts) == (family in TESTED_FAMILIES)
     expected = reference_logits(reference_model(folder), TOKENS)
     assert worst_error(logits, expected) < TOLERANCE
 
@@ -144,7 +145,7 @@ def test_stalled_workers_end_a_replay_with_an_error(qwen, monkeypatch):
     woken = threading.Event()
     with gpu_runner(qwen[0]) as runner:
         monkeypatch.setattr(handover, "STALL_SECONDS", 0.2)
-        monkeypatch.setattr(_kernels, "serve_layers", lambda *_, timeout: woken.wait())
+        monkeypatch.setattr(_kernels, "serve_layers", lambda *_, **__: woken.wait())
         with pytest.raises(KtctlError, match="gave no answer"):
             run_in_steps(runner, TOKENS[:1], [1])
         torch.cuda.synchronize()

@@ -16,6 +16,7 @@ from ktctl.engine.torch_runner.gpu.hybrid import HybridLayers
 from ktctl.engine.torch_runner.gpu.linear import Fp8Linear, Head, PlainLinear
 from ktctl.engine.torch_runner.gpu.norm_kernel import FusedNorm
 from ktctl.engine.torch_runner.gpu.packed_kernel import DeviceStack
+from ktctl.engine.torch_runner.moe import moe_blocks
 from ktctl.engine.torch_runner.routing_counts import RoutingCounts
 from ktctl.engine.torch_runner.support import captures_graphs, is_tested
 from ktctl.model import ModelFacts
@@ -63,6 +64,7 @@ class Gpu:
 
     def tune(self, model: Any) -> None:
         if is_tested(self._facts):
+            self.layers.look_ahead(moe_blocks(model))
             for module in model.modules():
                 if type(module).__name__.endswith("RMSNorm"):
                     module.forward = FusedNorm(module)

@@ -73,6 +73,7 @@ class Handover:
         self._finished = allocate(len(layers), dtype=torch.int32)
         self._thread = ExpertThread()
         self.uses_flags = False
+        self.forecasts: Sequence[_kernels.Forecast] = ()
 
     def send(
         self,
@@ -126,6 +127,7 @@ class Handover:
             outputs,
             *flags,
             timeout=4 * STALL_SECONDS,
+            forecasts=self.forecasts,
         )
         wait = self._thread.submit(serve, tokens)
         try:

@@ -13,6 +13,7 @@ from ktctl.engine.experts import load_experts, open_experts, start_workers
 from ktctl.engine.packed import PackedFile
 from ktctl.engine.torch_runner import sizes
 from ktctl.engine.torch_runner.gpu.experts import ExpertGroup, run_experts
+from ktctl.engine.torch_runner.gpu.forecasts import make_forecasts
 from ktctl.engine.torch_runner.gpu.handover import Handover
 from ktctl.engine.torch_runner.gpu.packed_kernel import DeviceStack
 from ktctl.engine.torch_runner.gpu.streaming import ExpertStream, HostStack
@@ -47,7 +48,7 @@ class HybridLayers:
         self.handover: Handover | None = None
         self.stream: ExpertStream | None = None
 
-        workers = start_workers(config) if self._num_resident < facts.num_experts else None
+        self._workers = workers = start_workers(config) if self._num_resident < facts.num_experts else None
         conversion = open_conversion(config.weights)
         on_cpu = []
         for index, layer in enumerate(facts.moe_layers):
@@ -62,6 +63,12 @@ class HybridLayers:
             self.handover = Handover(kernels, *shape, pinned=place.type == "cuda")
             if sizes.streams(facts, config):
                 self.stream = ExpertStream(stacks, self.placements[0].resident)
+
+    def look_ahead(self, blocks: Sequence[torch.nn.Module]) -> None:
+        """Let the CPU fetch a layer's likely experts while it waits for the GPU, by these blocks' routers."""
+        if self.handover and self._workers:
+            indices = [placement.cpu_indices.tolist() for placement in self.placements]
+            self.handover.forecasts = make_forecasts(self._workers, self._facts, blocks, indices)
 
     def start(
         self, layer: int, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, live: torch.Tensor
