@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 from ktctl import _kernels
+from ktctl._kernels import serve_layers
 from ktctl.engine import layout
 from ktctl.engine.config import EngineConfig, parse_pools
 from ktctl.engine.runner import Runner, Step
@@ -23,7 +24,7 @@ def measure(config: EngineConfig) -> dict[str, Any]:
     cpus = [cpu for pool in parse_pools(config.pools) for cpu in pool.cpus]
     with closing(load(config)) as runner:
         whole = _token_ms(runner)
-        with mock.patch.object(runner.model._device.layers.handover, "forecasts", ()):
+        with mock.patch.object(_kernels, "serve_layers", _serve_without_forecasts):
             without_look_ahead = _token_ms(runner)
         bandwidth = _kernels.read_bandwidth(cpus, 2 * GIB, 1.0)
         with mock.patch.object(_kernels, "serve_layers", _answer_at_once):
@@ -38,6 +39,10 @@ def measure(config: EngineConfig) -> dict[str, Any]:
         "runner_ms": whole,
         "without_look_ahead_ms": without_look_ahead,
     }
+
+
+def _serve_without_forecasts(*arguments: Any, timeout: float, **_: Any) -> None:
+    serve_layers(*arguments, timeout=timeout)
 
 
 def _answer_at_once(*arguments: Any, **_: Any) -> None:
