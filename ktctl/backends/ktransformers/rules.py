@@ -233,8 +233,7 @@ NO_SPARE_CPUS = Rule(
     "kt-no-spare-cpus",
     Kind.NUMA_THREADS,
     "The workers leave fewer than two logical CPUs for the dispatcher and its caller, "
-    "which spin beside them. "
-    "A layer can then take over ten times as long.",
+    "which spin beside them. A layer can then take over ten times as long.",
     "Set placement.threads to auto.",
     Severity.WARNING,
     _KERNEL,

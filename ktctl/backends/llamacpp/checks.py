@@ -61,8 +61,8 @@ def _check_build(case: Case, placement: Placement, gguf: Gguf, options: Options)
     ):
         yield rules.REPACK_ASSERT.finding(
             f"Build {binary.build} aborts on {gguf.quant.name} experts when a batch has fewer "
-            "tokens than the "
-            f"model has experts ({case.model.num_experts}). Build {FIRST_WITH_REPACK_FIX} fixed it.",
+            f"tokens than the model has experts ({case.model.num_experts}). "
+            f"Build {FIRST_WITH_REPACK_FIX} fixed it.",
             changes={"runtime.version": None, "runtime.path": None},
         )
     if placement.on_gpu and on_cpu and binary.flags and "--override-tensor" not in binary.flags:

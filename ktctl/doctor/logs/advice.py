@@ -123,8 +123,7 @@ def _aligned_pools(finding: Finding, facts: Facts) -> Finding:
         return replace(finding, message=message, fix="No pool count suits this method. Use another.")
     fix = (
         f"Set the pool count (--kt-threadpool-count) to one of {', '.join(map(str, counts))}, and convert "
-        f"for "
-        "that count. Nodes beyond it sit idle; the bundled backend takes any count."
+        "for that count. Nodes beyond it sit idle; the bundled backend takes any count."
     )
     return replace(finding, message=message, fix=fix, changes={"placement.threadpools": counts[-1]})
 

@@ -33,8 +33,7 @@ BUILD_FAILED = Rule(
     Kind.SYSTEM_LIBRARY,
     "Native code failed to compile or link.",
     "The first compiler error above this line is the cause. After changing compilers, delete the build "
-    "folder "
-    "and the caches ~/.cache/flashinfer and ~/.triton.",
+    "folder and the caches ~/.cache/flashinfer and ~/.triton.",
 )
 
 _TOOL = (

@@ -10,8 +10,7 @@ NO_DRIVER = Rule(
     Kind.DRIVER_CUDA,
     "No NVIDIA driver or GPU is visible to the process.",
     "Make `nvidia-smi` work where the process runs: install the driver, check CUDA_VISIBLE_DEVICES, and "
-    "start "
-    "a container with --gpus all. The bundled backend needs no GPU.",
+    "start a container with --gpus all. The bundled backend needs no GPU.",
 )
 DRIVER_BEHIND = Rule(
     "driver-older-than-cuda",

@@ -182,8 +182,7 @@ SIGNATURES = [
         r"could finish the model loading, but there are other ranks",
         fix=(
             "Look for an earlier failure of the first rank. If it was only slow, put the weights on a "
-            "faster disk "
-            "or use one GPU."
+            "faster disk or use one GPU."
         ),
     ),
     symptom(

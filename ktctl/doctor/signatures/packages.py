@@ -48,8 +48,7 @@ LIBRARY_TOO_OLD = Rule(
     Kind.SYSTEM_LIBRARY,
     "The program was built against a newer glibc or libstdc++ than the one loaded.",
     "In conda, run `conda install -c conda-forge libstdcxx-ng`. Otherwise build on this machine, or use a "
-    "newer "
-    "distribution or container.",
+    "newer distribution or container.",
 )
 LIBRARY_MIXED = Rule(
     "shared-libraries-mixed",
