@@ -94,12 +94,14 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 512])
     parser.add_argument("--isa", choices=["auto", "avx2"], default="auto", help="forced on both sides")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--extension", type=Path, help="kt-kernel's library, on a machine with no network")
     # kt-kernel's dispatcher and its caller spin beside its workers.
     parser.add_argument("--workers", type=int, default=max(1, len(os.sched_getaffinity(0)) - 2))
     options = parser.parse_args()
-    isa = _kernels.available_isas()[-1] if options.isa == "auto" else options.isa
+    isa = options.isa = _kernels.available_isas()[-1] if options.isa == "auto" else options.isa
+    if isa == "avx2":  # kt-kernel has no matching int4 or int8 there
+        options.methods = [method for method in options.methods if method in ("fp8", "bf16")]
     print(f"\nOne expert layer, {isa}, {options.workers} workers each\n")
     print(
         "| Shape | Method | Tokens | ktctl, ms | kt-kernel, ms | Ratio | ktctl's rate |\n" + "|---" * 7 + "|"

@@ -6,8 +6,6 @@ import sys
 import time
 from pathlib import Path
 
-from ktctl import _kernels
-
 FOLDER = Path(os.environ.get("KTCTL_BENCH_DIR") or Path(__file__).parents[2] / "build/bench").absolute()
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 KT_KERNEL = "kt-kernel==0.7.2"
@@ -28,15 +26,14 @@ def run(*command: object) -> float:
 
 
 def kt_kernel_extension(isa: str) -> Path:
-    """The build that kt-kernel would pick for this CPU, or for a forced instruction set."""
+    """The build that kt-kernel would pick on a CPU whose best instruction set is `isa`."""
     site = FOLDER / "kt-kernel"
     if not site.exists():
         print(f"Fetching {KT_KERNEL}", file=sys.stderr)
         run(sys.executable, "-m", "uv", "pip", "install", "--no-deps", "--target", site, KT_KERNEL)
-    variant = _kernels.available_isas()[-1] if isa == "auto" else isa
-    if variant == "avx512":
-        variant += "_vbmi" if "avx512vbmi" in Path("/proc/cpuinfo").read_text() else "_vnni"
-    return next(site.glob(f"kt_kernel/_kt_kernel_ext_{variant}.*.so"))
+    if isa == "avx512":
+        isa += "_vbmi" if "avx512vbmi" in Path("/proc/cpuinfo").read_text() else "_vnni"
+    return next(site.glob(f"kt_kernel/_kt_kernel_ext_{isa}.*.so"))
 
 
 def llama_program(name: str) -> Path:
