@@ -65,7 +65,7 @@ uint32_t read_memory(const uint8_t* data, size_t size, int streams) {
   Bits seen{};
   for (size_t offset = 0; offset < length; offset += kLineBytes) {
     for (int stream = 0; stream < streams; ++stream) {
-      __builtin_prefetch(data + stream * length + offset + 2048, 0, 2);
+      prefetch_stream(data + stream * length + offset + 2048);
       seen ^= load<Bits>(data + stream * length + offset);
     }
   }

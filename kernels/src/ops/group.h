@@ -27,8 +27,8 @@ struct Prefetcher {
   size_t step;
 
   KTCTL_INLINE void advance() {
-    __builtin_prefetch(next.first, 0, 2);
-    __builtin_prefetch(next.first + next.stride, 0, 2);
+    prefetch_stream(next.first);
+    prefetch_stream(next.first + next.stride);
     next.first += step;
   }
 };

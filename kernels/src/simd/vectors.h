@@ -45,6 +45,16 @@ KTCTL_INLINE void store(void* target, T value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
+// For data that is read once. In practice, BF16 without AMX means AMD, where a lone core reads a sixth faster
+// into its first-level cache. Intel keeps more reads in flight into the second level.
+KTCTL_INLINE void prefetch_stream(const void* address) {
+#ifdef KTCTL_ISA_AVX512_BF16
+  __builtin_prefetch(address, 0, 3);
+#else
+  __builtin_prefetch(address, 0, 2);
+#endif
+}
+
 KTCTL_INLINE Floats splat(float value) { return value - Floats{}; }
 KTCTL_INLINE Ints splat(int32_t value) { return value + Ints{}; }
 KTCTL_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
