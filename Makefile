@@ -50,7 +50,7 @@ bench: .venv/installed-dev
 	$(BIN)/python kernels/bench/conversion.py
 	$(BIN)/python kernels/bench/quality.py
 	$(BIN)/python kernels/bench/layer.py
-	$(BIN)/python kernels/bench/layer.py --isa avx2 --methods fp8 bf16
+	$(BIN)/python kernels/bench/layer.py --isa avx2 --tokens 1 16
 
 .venv/installed: pyproject.toml kernels/CMakeLists.txt $(KERNEL_SOURCES)
 	@python=$$(scripts/prerequisites.sh) && { [ -x $(BIN)/pip ] || "$$python" -m venv .venv; }

@@ -68,7 +68,7 @@ def compare(shape: str, method: str, options: argparse.Namespace) -> None:
             turns = [
                 [_kernels.read_bandwidth(cpus, GIB, 0.1) if tokens == 1 else 0]
                 + [contender.seconds(tokens) for contender in contenders]
-                for _ in range(options.turns)
+                for _ in range(options.turns * (3 if tokens == 1 else 1))
             ]
             bandwidth, ours, theirs = map(statistics.median, zip(*turns, strict=True))
             if tokens == 1:
@@ -92,14 +92,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 512])
+    parser.add_argument("--tokens", nargs="+", type=int, help="1, and with AMX also 512 and 4096")
     parser.add_argument("--isa", choices=["auto", "avx2"], default="auto", help="forced on both sides")
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=3, help="tripled for one token, which is noisier")
     parser.add_argument("--extension", type=Path, help="kt-kernel's library, on a machine with no network")
     # kt-kernel's dispatcher and its caller spin beside its workers.
     parser.add_argument("--workers", type=int, default=max(1, len(os.sched_getaffinity(0)) - 2))
     options = parser.parse_args()
     isa = options.isa = _kernels.available_isas()[-1] if options.isa == "auto" else options.isa
+    options.tokens = options.tokens or ([1, 512, 4096] if isa == "amx" else [1])
     if isa == "avx2":  # kt-kernel has no matching int4 or int8 there
         options.methods = [method for method in options.methods if method in ("fp8", "bf16")]
     print(f"\nOne expert layer, {isa}, {options.workers} workers each\n")
