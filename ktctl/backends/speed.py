@@ -12,9 +12,11 @@ class SpeedConstants:
     int8_gflops: float  # one such core on a long prompt, multiplying in int8
     float_gflops: float  # the same in floating point
     link_share: float  # of the PCIe rate, when experts stream to a GPU
+    prefill_layer_us: float = 0  # on top of `gpu_layer_us`, where prefill launches its kernels one by one
     amx_int8_gflops: float = 0
     amx_float_gflops: float = 0
     amd_bf16_gain: float = 1  # on `float_gflops`, for kernels built on the AVX-512 BF16 dot product
+    wide_vector_gain: float = 1  # on all arithmetic, for kernels that keep Zen 5's wider units busy
     further_socket_share: float = 1  # what each socket after the first adds to the bandwidth
     decode_spread: float = 1.4  # a range runs from the prediction over this to the prediction times this
     prefill_spread: float = 1.8

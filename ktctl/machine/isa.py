@@ -19,6 +19,7 @@ _IMPLIED: dict[str, tuple[str, ...]] = {
     "avx512_vnni": ("avx512bw",),
     "avx512_bf16": ("avx512_vnni",),
     "avx512_fp16": ("avx512_vnni",),
+    "avx512_vp2intersect": ("avx512_vnni",),  # on AMD, the mark of Zen 5
     "amx_tile": ("avx512_vnni",),
     "amx_int8": ("amx_tile",),
     "amx_bf16": ("amx_tile",),

@@ -41,6 +41,7 @@ class CpuRates:
     sockets: int
     has_amx: bool
     has_fast_bf16: bool  # AMD's AVX-512 BF16 dot product has several times the throughput of Intel's
+    has_wide_vectors: bool  # Zen 5 runs 512 bits at once, and Zen 4 in two halves
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def cpu_rates(machine: Machine, pools: Sequence[Pool]) -> CpuRates:
         sockets=len(sockets),
         has_amx="amx_int8" in machine.cpu.isa,
         has_fast_bf16=bool(is_fast) and "avx512_bf16" in machine.cpu.isa,
+        has_wide_vectors={"avx512_bf16", "avx512_vp2intersect"} <= machine.cpu.isa,
     )
 
 

@@ -113,11 +113,12 @@ class Timing:
         seconds = self._gpu_seconds(dense_bytes, dense_flops + attention_flops) + on_gpu(whole_layers)
         seconds += model.num_layers * layer_us * _MICRO + self._exchange_seconds(tokens)
         cpu_bytes = on_cpu * touched * self.method.expert_bytes
+        launches = model.num_layers * self.constants.prefill_layer_us * _MICRO * (tokens > 1)
         if tokens > 1 and 0 < placement.gpu_prefill_threshold <= tokens:
-            return seconds + max(self._stream_seconds(cpu_bytes), on_gpu(1 - whole_layers))
+            return seconds + max(self._stream_seconds(cpu_bytes), launches + on_gpu(1 - whole_layers))
         hand_over = shape.moe_layers * (1 - whole_layers) * self.constants.cpu_layer_us * _MICRO
         cpu_seconds = self._cpu_seconds(cpu_bytes, on_cpu * expert_flops, tokens) + hand_over * (on_cpu > 0)
-        return seconds + max(cpu_seconds, on_gpu(in_each_layer))
+        return seconds + launches + max(cpu_seconds, on_gpu(in_each_layer))
 
     def _cpu_seconds(self, size: float, flops: float, tokens: int) -> float:
         cpu, constants = self.cpu, self.constants
@@ -130,7 +131,8 @@ class Timing:
 
     @property
     def _vector_flops(self) -> float:
-        return self.cpu.multiplying_cores * GIGA
+        gain = self.constants.wide_vector_gain if self.cpu.has_wide_vectors else 1
+        return self.cpu.multiplying_cores * gain * GIGA
 
     @property
     def _matrix_flops(self) -> float:

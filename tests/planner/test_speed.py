@@ -77,3 +77,21 @@ def test_gpus_that_share_layers_pay_for_exchanging_activations():
         return plan_of(QWEN_30B, machine, backend="ktransformers", placement=pins).speed.prefill_tok_s
 
     assert prefill(4) < 2 * prefill(1)
+
+
+@pytest.mark.parametrize(
+    ("gpu_experts", "decode", "prefill"), [(0, 53.9, 21_300), (37, 71.4, 21_400), (128, 126.9, 22_200)]
+)
+def test_the_hybrid_figures_of_the_manual_are_predicted_within_a_fifth(gpu_experts, decode, prefill):
+    h100 = {"name": "H100", "memory_gib": 80, "compute_capability": 9.0, "bandwidth_gb_s": 3352}
+    machine = make_machine(isa=AMX, gpus=[h100], memory={"total_gib": 128, "measured_gb_s": 131})
+    pins = {"method": "int4", "gpu_experts": gpu_experts, "chunk_size": 8192, "threads": 14}
+    plan = plan_of(QWEN_30B, machine, backend="bundled", placement=pins)
+    assert plan.speed.decode_tok_s == pytest.approx(decode, rel=0.2)
+    assert 8192 / plan.timing.prefill_seconds(8192) == pytest.approx(prefill, rel=0.2)
+
+
+def test_zen_5_prefills_faster_with_the_bundled_kernels_only():
+    zen_5 = [*AVX512, "avx512_vp2intersect"]
+    assert speed(isa=zen_5, threads=2).prefill_tok_s > 1.5 * speed(threads=2).prefill_tok_s
+    assert speed("llama.cpp", isa=zen_5) == speed("llama.cpp")

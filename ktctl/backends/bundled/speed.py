@@ -5,22 +5,24 @@ from dataclasses import replace
 from ktctl.backends.speed import SpeedConstants
 
 NATIVE = SpeedConstants(
-    memory_share=0.85,
+    memory_share=0.95,
     core_gb_s=12,
     cpu_layer_us=30,
     gpu_layer_us=0,
-    int8_gflops=150,
+    int8_gflops=160,
     float_gflops=70,
     amx_int8_gflops=550,
     amx_float_gflops=300,
+    amd_bf16_gain=1.5,
+    wide_vector_gain=2,
     link_share=0.75,
     further_socket_share=0.8,  # not measured: taken to be as KTransformers', whose pools work alike
     decode_spread=1.25,
     prefill_spread=1.5,
 )
 TORCH_CPU = replace(NATIVE, cpu_layer_us=1000)
-TORCH_GPU = replace(NATIVE, cpu_layer_us=50, gpu_layer_us=130)
-TORCH_GPU_EAGER = replace(TORCH_GPU, gpu_layer_us=2000)
+TORCH_GPU = replace(NATIVE, cpu_layer_us=50, gpu_layer_us=130, prefill_layer_us=3000)
+TORCH_GPU_EAGER = replace(TORCH_GPU, gpu_layer_us=2000, prefill_layer_us=1000)
 
 _UNBOUND_SHARE = 0.6  # not measured: of the bandwidth, when reads cross NUMA nodes at random
 
