@@ -65,7 +65,7 @@ def test_only_the_needed_files_land_in_the_normal_cache(hub, facts, original):
     assert contents(folder) == contents(original)
     assert [stage.done for stage in progress.stages] == [progress.stages[0].total]
     assert hf_hub_download(REPO, SHARD, local_files_only=True) == str(folder / SHARD)
-    assert not scan_cache_dir().warnings
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
     assert cached_models() == [REPO]
 
 
