@@ -1,3 +1,4 @@
+import ctypes
 import threading
 
 import numpy as np
@@ -10,6 +11,12 @@ from tests.support.expert_layer import Layer
 from tests.support.kernels import make_workers, normal, pool_sizes, random_matrices, relative_error, seeds
 
 
+def tell_sanitizer(order, flag):
+    """numpy has no atomics, so the thread sanitizer cannot see that a flag orders the reads around it."""
+    if annotate := getattr(ctypes.CDLL(None), f"__tsan_{order}", None):
+        annotate(ctypes.c_void_p(flag.ctypes.data))
+
+
 def serve(layers, batch, forecasts=()):
     """Plays the device. Returns each layer's outputs."""
     outputs, answers = np.ones_like(batch[0]), []
@@ -19,9 +26,11 @@ def serve(layers, batch, forecasts=()):
     server.start()
     for index in range(len(layers)):
         assert not finished[index]
+        tell_sanitizer("release", requested[index:])
         requested[index] = 1
         while server.is_alive() and not finished[index]:
             server.join(0.001)
+        tell_sanitizer("acquire", finished[index:])
         answers.append(outputs.copy())
     server.join()
     assert not requested.any()
