@@ -28,7 +28,7 @@ _MIB_MISTAKEN_FOR_GIB = 4096
 
 # Real flags that no backend asks about, which a line pasted from /proc/cpuinfo brings along.
 _OTHER_VECTOR_FLAGS = re.compile(
-    r"avx512_?(cd|er|pf|ifma|vbmi2|bitalg|vpopcntdq|vp2intersect|4\w+)|avx_(ifma|ne_convert|vnni_int\d+)"
+    r"avx512_?(cd|er|pf|ifma|vbmi2|bitalg|vpopcntdq|4\w+)|avx_(ifma|ne_convert|vnni_int\d+)"
     r"|avx10\S*|amx_(fp8|fp16|tf32|complex)"
 )
 
