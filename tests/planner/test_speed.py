@@ -3,7 +3,7 @@
 import pytest
 
 from ktctl.planner.rates import memory_gb_s
-from tests.support.machines import AMX, AVX2, AVX512, RTX_4090, make_machine
+from tests.support.machines import AMX, AVX2, AVX512, H100, RTX_4090, make_machine
 from tests.support.plans import QWEN_30B, plan_of
 
 METHODS = {"bundled": "int8", "ktransformers": "AMXINT8", "llama.cpp": "Q8_0"}
@@ -83,7 +83,7 @@ def test_gpus_that_share_layers_pay_for_exchanging_activations():
     ("gpu_experts", "decode", "prefill"), [(0, 53.9, 21_300), (37, 71.4, 21_400), (128, 126.9, 22_200)]
 )
 def test_the_hybrid_figures_of_the_manual_are_predicted_within_a_fifth(gpu_experts, decode, prefill):
-    h100 = {"name": "H100", "memory_gib": 80, "compute_capability": 9.0, "bandwidth_gb_s": 3352}
+    h100 = {**H100, "bandwidth_gb_s": 3352}
     machine = make_machine(isa=AMX, gpus=[h100], memory={"total_gib": 128, "measured_gb_s": 131})
     pins = {"method": "int4", "gpu_experts": gpu_experts, "chunk_size": 8192, "threads": 14}
     plan = plan_of(QWEN_30B, machine, backend="bundled", placement=pins)

@@ -9,11 +9,10 @@ import pytest
 from ktctl.backends import get_backend
 from ktctl.backends.ktransformers.families import parsers
 from ktctl.model import catalogue
-from tests.support.machines import AMX, RTX_3090, RTX_4090, make_machine
+from tests.support.machines import AMX, H100, RTX_3090, RTX_4090, make_machine
 from tests.support.outside import ktransformers_wheels, site_packages
 from tests.support.plans import DEEPSEEK_R1, DEEPSEEK_V32, QWEN_30B, QWEN_122B_FP8, plan_of
 
-H100 = {"name": "H100", "memory_gib": 80, "compute_capability": 9.0}
 RTX_PRO = {"name": "RTX PRO 6000", "memory_gib": 96, "compute_capability": 12.0}
 
 
