@@ -8,9 +8,10 @@
 namespace ktctl {
 namespace {
 
-// Experts run in waves of about this many rows a thread, which bounds the scratch and keeps it in cache.
-constexpr int kWaveRowsPerThread = 128;
-constexpr int kMaxWaveRows = 4096;
+// Experts run in waves of about this many rows a thread, which bounds the scratch. Each wave makes the
+// threads wait for the slowest five times, so smaller ones lose more than they gain in cache.
+constexpr int kWaveRowsPerThread = 576;
+constexpr int kMaxWaveRows = 8192;
 
 // A row stride of an odd number of cache lines, so that a column does not crowd into a few cache sets.
 size_t spread(size_t floats) {
@@ -78,12 +79,14 @@ void Experts::add_to(float* outputs, const float* inputs, const Routing& routing
   const Rows rows = gate_up_->prepare(workers().buffers().rows, inputs, hidden_size(), routing.tokens);
   const int wave_rows = std::min(kWaveRowsPerThread * workers().thread_count(), kMaxWaveRows);
   for (auto first = batches.begin(); first != batches.end();) {
-    const int start = first->first_output;
+    const int start = first->first_output, left = visits.size() - start;
+    const int even_rows = ceil_div(left, ceil_div(left, wave_rows));  // A small last wave would idle threads.
     const auto last = std::find_if(first + 1, batches.end(), [&](const Batch& batch) {
-      return batch.first_output + batch.tokens - start > wave_rows;
+      return batch.first_output - start >= even_rows || batch.first_output + batch.tokens - start > wave_rows;
     });
     for (Batch& batch : std::span(first, last)) batch.first_input = batch.first_output -= start;
-    run_wave(outputs, rows, {first, last}, &visits[start], routing.split);
+    const std::span wave(&visits[start], last[-1].first_output + last[-1].tokens);
+    add_wave(outputs, routing.tokens, wave, run_wave(rows, {first, last}, wave, routing.split));
     first = last;
   }
 }
@@ -107,15 +110,16 @@ void Experts::fetch(std::span<const int> experts, const int32_t* stop) const {
   workers().run([&](int pool) { return workers().pool_size(pool); }, fetch_share);
 }
 
-void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits,
-                       Split split) const {
+const float* Experts::run_wave(Rows inputs, std::span<Batch> batches, std::span<const Visit> visits,
+                               Split split) const {
   const Isa& isa = workers().isa();
   Workers::Buffers& buffers = workers().buffers();
-  const int rows = batches.back().first_output + batches.back().tokens;
+  const int rows = visits.size();
   const size_t hidden = hidden_size(), width = gate_up_->rows() / 2;
 
   if (rows == static_cast<int>(batches.size())) {  // One token to an expert: nothing to gather.
     for (Batch& batch : batches) batch.first_input = visits[batch.first_output].token;
+    if (split == Split::kByMatrix) down_->announce(batches);
   } else {
     const Rows gathered = gate_up_->reserve_rows(buffers.gathered, rows);
     workers().for_each(rows, row_grain(hidden), [&](int row) {
@@ -126,9 +130,11 @@ void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, co
 
   const size_t stride = spread(width);
   float* gated = buffers.gated.reserve<float>(rows * stride);
-  gate_up_->for_each_product(batches, inputs, split, [&](const Batch& batch, int tile, const float* sums) {
-    isa.apply_gate(gating_, sums, batch.tokens, gated + batch.first_output * stride + tile * kPanelRows,
-                   stride);
+  gate_up_->for_each_product(batches, inputs, split, [&](const Batch& batch, Range tiles, const float* sums) {
+    for (int tile = tiles.begin; tile < tiles.end; ++tile, sums += batch.tokens * kTileRows) {
+      isa.apply_gate(gating_, sums, batch.tokens, gated + batch.first_output * stride + tile * kPanelRows,
+                     stride);
+    }
   });
 
   for (Batch& batch : batches) batch.first_input = batch.first_output;
@@ -136,14 +142,25 @@ void Experts::run_wave(float* outputs, Rows inputs, std::span<Batch> batches, co
   const size_t pitch = spread(hidden);
   float* projected = buffers.projected.reserve<float>(rows * pitch);
   down_->multiply(batches, gated_rows, projected, pitch, split);
+  return projected;
+}
 
-  // Each task owns some columns, so no two add to the same value.
-  const int tasks = std::min(workers().thread_count(), ceil_div(rows, row_grain(hidden)));
-  const int owned = round_up(ceil_div(hidden, tasks), kTileRows);
-  workers().for_each(ceil_div(hidden, owned), 1, [&](int task) {
-    const int first = task * owned;
-    isa.scatter_add(outputs + first, hidden, visits, rows, projected + first, pitch,
-                    std::min<int>(owned, hidden - first));
+// Each task owns some tokens, so no two add to the same value. Whole rows read fastest, so tasks share a
+// token's columns only if there are too few tokens.
+void Experts::add_wave(float* outputs, int tokens, std::span<const Visit> visits,
+                       const float* projected) const {
+  const size_t hidden = hidden_size(), pitch = spread(hidden);
+  const int tasks = std::min<int>(4 * workers().thread_count(), ceil_div(visits.size(), row_grain(hidden)));
+  const int own_tokens = ceil_div(tokens, tasks), token_parts = ceil_div(tokens, own_tokens);
+  const int own_columns = round_up(ceil_div(hidden, tasks / token_parts), kTileRows);
+  workers().for_each(token_parts * ceil_div(hidden, own_columns), 1, [&](int task) {
+    const int first_token = task % token_parts * own_tokens, column = task / token_parts * own_columns;
+    for (size_t row = 0; row < visits.size(); ++row) {
+      const auto [token, weight] = visits[row];
+      if (static_cast<unsigned>(token - first_token) >= static_cast<unsigned>(own_tokens)) continue;
+      workers().isa().add_scaled(outputs + token * hidden + column, projected + row * pitch + column, weight,
+                                 std::min<int>(own_columns, hidden - column));
+    }
   });
 }
 

@@ -14,6 +14,12 @@ struct Routing {
   Split split = Split::kByMatrix;
 };
 
+// One token's use of one expert.
+struct Visit {
+  int token;
+  float weight;
+};
+
 class Experts {
  public:
   Experts(std::shared_ptr<Matrices> gate_up, std::shared_ptr<Matrices> down, Gating gating);
@@ -34,8 +40,10 @@ class Experts {
   void fetch(std::span<const int> experts, const int32_t* stop) const;
 
  private:
-  void run_wave(float* outputs, Rows inputs, std::span<Batch> batches, const Visit* visits,
-                Split split) const;
+  // Returns the experts' output for each visit, in scratch rows of a padded stride.
+  const float* run_wave(Rows inputs, std::span<Batch> batches, std::span<const Visit> visits,
+                        Split split) const;
+  void add_wave(float* outputs, int tokens, std::span<const Visit> visits, const float* projected) const;
 
   std::shared_ptr<Matrices> gate_up_, down_;
   Gating gating_;

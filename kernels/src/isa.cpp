@@ -52,6 +52,19 @@ std::vector<const Isa*> detect() {
 
 }  // namespace
 
+bool streams_into_first_cache() {
+#ifdef __x86_64__
+  static const bool zen5_or_later = [] {
+    unsigned signature, ebx, ecx, edx;
+    return __builtin_cpu_is("amd") && __get_cpuid(1, &signature, &ebx, &ecx, &edx) &&
+           (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x1a;
+  }();
+  return zen5_or_later;
+#else
+  return false;
+#endif
+}
+
 const std::vector<const Isa*>& available_isas() {
   static const std::vector<const Isa*> isas = detect();
   return isas;

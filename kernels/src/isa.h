@@ -8,8 +8,8 @@
 
 namespace ktctl {
 
-constexpr int kMaxProductTiles = 4;
-constexpr int kMaxProductTokens = 256;
+constexpr int kMaxProductTiles = 8;
+constexpr int kMaxProductTokens = 384;
 constexpr int kSlackRows = 32;  // AMX reads whole tiles, so this many rows must be readable past the last.
 
 // Consecutive tiles of a packed matrix, times prepared rows.
@@ -30,12 +30,6 @@ struct Gating {
   float alpha;
   float limit;
   float up_offset;
-};
-
-// One token's use of one expert.
-struct Visit {
-  int token;
-  float weight;
 };
 
 // One head's share of a cache page: keys as [width][kPageTokens], then values as [kPageTokens][width], in
@@ -73,15 +67,18 @@ struct Isa {
   // Turns each token's 16 gate and 16 up sums into 16 outputs.
   void (*apply_gate)(const Gating&, const float* sums, int tokens, float* outputs, size_t stride);
   void (*add_scaled)(float* target, const float* source, float scale, int size);
-  // Adds `size` values of each source row, weighted, to the target row of its visit's token.
-  void (*scatter_add)(float* targets, size_t target_stride, const Visit* visits, int count,
-                      const float* sources, size_t source_stride, int size);
+  // Copies a product's sums to each token's row, as far as `size`.
+  void (*store_sums)(const float* sums, int tokens, int size, float* outputs, size_t stride);
   void (*rms_norm)(const float* values, const float* weights, float epsilon, int size, float* outputs);
   void (*rotate)(float* head, const float* cosines, const float* sines, int half);
   void (*store_token)(const float* key, const float* value, int size, int slot, uint16_t* page);
   void (*attend)(const AttentionSpan&);
   uint32_t (*read_memory)(const uint8_t* data, size_t size, int streams);
 };
+
+// A lone Zen 5 core reads a sixth faster by prefetching into its first-level cache. Zen 4 and Intel keep more
+// reads in flight into the second.
+bool streams_into_first_cache();
 
 // Slowest first.
 const std::vector<const Isa*>& available_isas();

@@ -117,16 +117,10 @@ void Matrices::multiply(int index, const float* inputs, int tokens, float* outpu
 
 void Matrices::multiply(std::span<const Batch> batches, Rows inputs, float* outputs, size_t stride,
                         Split split) const {
-  for_each_product(batches, inputs, split, [&](const Batch& batch, int tile, const float* sums) {
-    const int present = std::min(kTileRows, rows_ - tile * kTileRows);
-    float* target = outputs + batch.first_output * stride + tile * kTileRows;
-    for (int token = 0; token < batch.tokens; ++token, sums += kTileRows, target += stride) {
-      if (present == kTileRows) {  // A constant size becomes a few vector moves.
-        std::memcpy(target, sums, sizeof(float) * kTileRows);
-      } else {
-        std::memcpy(target, sums, sizeof(float) * present);
-      }
-    }
+  for_each_product(batches, inputs, split, [&](const Batch& batch, Range tiles, const float* sums) {
+    const int first = tiles.begin * kTileRows, size = std::min(tiles.end * kTileRows, rows_) - first;
+    workers_->isa().store_sums(sums, batch.tokens, size, outputs + batch.first_output * stride + first,
+                               stride);
   });
 }
 
@@ -141,11 +135,25 @@ std::span<const uint8_t> Matrices::share(std::span<const Batch> batches, int bat
   return {tile_from(tasks.begin), tile_from(tasks.end)};
 }
 
+void Matrices::announce(std::span<const Batch> batches) const {
+  const int run = tiles_per_task(batches, Split::kByMatrix);
+  workers_->announce([&](int pool, int rank) -> const uint8_t* {
+    const Slice& slice = slices_[pool];
+    const int runs = ceil_div(slice.tiles.size(), run);
+    if (runs == 0) return nullptr;
+    const int task = workers_->own_tasks(pool, rank, batches.size() * runs).begin;
+    return locate(slice, batches[task / runs].matrix, slice.tiles.begin + task % runs * run);
+  });
+}
+
 // Several tiles share the cost of fetching many tokens, as long as every thread still gets several tasks.
-int Matrices::tiles_per_task(std::span<const Batch> batches) const {
+// One token gains less, from reading without a break, and has so little time that the last task's length
+// counts.
+int Matrices::tiles_per_task(std::span<const Batch> batches, Split split) const {
+  if (split == Split::kByRows) return 1;
   const size_t tiles = batches.size() * ceil_div(rows_, kTileRows);
   const bool one_token = std::ranges::all_of(batches, [](const Batch& batch) { return batch.tokens == 1; });
-  return std::clamp<size_t>(tiles / (8 * workers_->thread_count()), 1, one_token ? 1 : kMaxProductTiles);
+  return std::clamp<size_t>(tiles / ((one_token ? 24 : 8) * workers_->thread_count()), 1, kMaxProductTiles);
 }
 
 void Matrices::compute(const Batch& batch, Rows inputs, const Slice& slice, Range tiles, const uint8_t* next,

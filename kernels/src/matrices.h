@@ -65,10 +65,13 @@ class Matrices {
   // The weights of `batches[batch]`, of one token each, that a split by rows gives to one thread.
   std::span<const uint8_t> share(std::span<const Batch> batches, int batch, int pool, int rank) const;
 
-  // Calls sink(batch, tile, sums) once for each batch and tile, with sums as [tokens][kTileRows].
+  // Tells the threads where their shares of `batches`, of one token each, start in a split by matrix.
+  void announce(std::span<const Batch> batches) const;
+
+  // Calls sink(batch, tiles, sums) for each batch and run of tiles, with sums as [tiles][tokens][kTileRows].
   template <class Sink>
   void for_each_product(std::span<const Batch> batches, Rows inputs, Split split, const Sink& sink) const {
-    const int run = tiles_per_task(batches), count = batches.size();
+    const int run = tiles_per_task(batches, split), count = batches.size();
     const auto runs = [&](int pool) { return ceil_div(slices_[pool].tiles.size(), run); };
     const auto batch_and_tile = [&](int pool, int task) {
       const auto [batch, place] = split == Split::kByRows
@@ -83,14 +86,14 @@ class Matrices {
       const Range tiles{first, std::min(first + run, slice.tiles.end)};
       alignas(64) float sums[kMaxProductTiles * kMaxProductTokens * kTileRows];
       compute(*batch, inputs, slice, tiles, locate(slice, next->matrix, next_tile), sums);
-      for (int i = 0; i < tiles.size(); ++i) sink(*batch, first + i, sums + i * batch->tokens * kTileRows);
+      sink(*batch, tiles, sums);
     };
     workers_->run([&](int pool) { return count * runs(pool); }, multiply_run);
   }
 
  private:
   uint8_t* locate(const Slice& slice, int index, int tile) const;
-  int tiles_per_task(std::span<const Batch> batches) const;
+  int tiles_per_task(std::span<const Batch> batches, Split split) const;
   void compute(const Batch& batch, Rows inputs, const Slice& slice, Range tiles, const uint8_t* next,
                float* sums) const;
 

@@ -5,6 +5,7 @@
 #include "ops/matmul.h"
 #include "ops/quantize_rows.h"
 #include "ops/quantize_weights.h"
+#include "ops/streams.h"
 
 #define KTCTL_QUOTE(name) #name
 #define KTCTL_NAME(name) KTCTL_QUOTE(name)
@@ -19,7 +20,7 @@ extern const Isa KTCTL_ISA = {
     .multiply = multiply,
     .apply_gate = apply_gate,
     .add_scaled = add_scaled,
-    .scatter_add = scatter_add,
+    .store_sums = store_sums,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_token = store_token,

@@ -11,6 +11,7 @@ namespace {
 constexpr int kMaxCpus = 8192;
 constexpr int kMaxNodes = 1024;
 constexpr int kNeighbourLooks = 16, kStrangerLooks = 4;
+constexpr size_t kUpcomingBytes = 96 << 10;  // What a core reads in the 10 us between two jobs.
 // Longer than the gap between two tokens, so that only an idle server pays for waking up.
 constexpr std::chrono::milliseconds kSpinBeforeSleep{3};
 
@@ -115,6 +116,17 @@ void Workers::serve(int thread) {
     seen = generation_.load();
     if (stopping_) return;
     work(thread);
+    prefetch_upcoming(slots_[thread], seen);
+  }
+}
+
+// Prefetches never fault, so it does no harm if the memory ends earlier or is gone.
+void Workers::prefetch_upcoming(Slot& slot, int generation) {
+  if (!slot.upcoming.load(std::memory_order_relaxed)) return;
+  const uint8_t* start = slot.upcoming.exchange(nullptr, std::memory_order_relaxed);
+  for (size_t offset = 0; offset < kUpcomingBytes; offset += kLineBytes) {
+    if (generation_.load(std::memory_order_relaxed) != generation) return;
+    __builtin_prefetch(start + offset, 0, 2);
   }
 }
 

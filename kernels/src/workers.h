@@ -72,6 +72,16 @@ class Workers {
               }});
   }
 
+  // Says where each thread will start reading in the job after the next: at start(pool, rank), if not null.
+  // It prefetches from there while it waits between the two.
+  template <class Start>
+  void announce(const Start& start) {
+    for (int thread = 1; thread < thread_count(); ++thread) {
+      const int pool = slots_[thread].pool;
+      slots_[thread].upcoming.store(start(pool, thread - pools_[pool].begin), std::memory_order_relaxed);
+    }
+  }
+
   // Calls body(i) for i below `count`, at least `grain` to a task.
   template <class Body>
   void for_each(int count, int grain, const Body& body) {
@@ -92,6 +102,7 @@ class Workers {
   // A thread takes its tasks from the front, so it reads memory in order; others steal from the back.
   struct alignas(128) Slot {
     std::atomic<uint64_t> tasks{0};  // The first in the high half and the end in the low.
+    std::atomic<const uint8_t*> upcoming{nullptr};
     int pool = 0;
     int cpu = 0;
   };
@@ -99,6 +110,7 @@ class Workers {
   void dispatch(Job job);
   void serve(int thread);
   void work(int thread);
+  void prefetch_upcoming(Slot& slot, int generation);
   void drain(Slot& slot, bool own);
   void stop();
 

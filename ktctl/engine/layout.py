@@ -189,7 +189,7 @@ def native_memory_items(model: ModelFacts, config: EngineConfig, method: str) ->
 def expert_scratch_bytes(model: ModelFacts, config: EngineConfig, tokens: int) -> int:
     """The kernels run experts in waves of bounded size. No method takes over four bytes a value."""
     threads = sum(len(pool.cpus) for pool in parse_pools(config.pools))
-    wave = min(tokens * model.experts_per_token, max(256, 128 * threads), 4096)
+    wave = min(tokens * model.experts_per_token, 576 * threads, 8192)
     width = max(model.expert_width, model.shared_width, model.dense_width)
     return 4 * (tokens * model.hidden_size + 2 * wave * (model.hidden_size + width))
 

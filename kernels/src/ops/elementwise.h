@@ -21,20 +21,16 @@ void add_scaled(float* __restrict target, const float* __restrict source, float 
   for (int i = 0; i < size; ++i) target[i] += source[i] * scale;
 }
 
-void scatter_add(float* targets, size_t target_stride, const Visit* visits, int count, const float* sources,
-                 size_t source_stride, int size) {
-  constexpr int kAhead = 8;  // Rows are far apart, so the hardware cannot guess the next.
-  for (int row = 0; row < count; ++row, sources += source_stride) {
-    float* target = targets + visits[row].token * target_stride;
-    const float* later = targets + visits[lesser(row + kAhead, count - 1)].token * target_stride;
-    const float weight = visits[row].weight;
+void store_sums(const float* sums, int tokens, int size, float* outputs, size_t stride) {
+  constexpr int kAhead = 4;  // Rows are far apart, so the hardware cannot guess the next.
+  for (int token = 0; token < tokens; ++token, sums += kTileRows, outputs += stride) {
+    const auto source = [&](int i) { return sums + i / kTileRows * tokens * kTileRows + i % kTileRows; };
     int i = 0;
     for (; i + kLanes <= size; i += kLanes) {
-      __builtin_prefetch(later + i, 1);
-      __builtin_prefetch(sources + kAhead * source_stride + i);
-      store(target + i, load<Floats>(target + i) + load<Floats>(sources + i) * weight);
+      if (token + kAhead < tokens) prefetch_stream(outputs + kAhead * stride + i);
+      store(outputs + i, load<Floats>(source(i)));
     }
-    for (; i < size; ++i) target[i] += sources[i] * weight;
+    for (; i < size; ++i) outputs[i] = *source(i);
   }
 }
 
@@ -56,20 +52,6 @@ void rotate(float* __restrict head, const float* cosines, const float* sines, in
     head[i] = first * cosines[i] - second * sines[i];
     head[half + i] = second * cosines[i] + first * sines[i];
   }
-}
-
-// Reads every cache line, as several interleaved streams. The result keeps the reads alive.
-uint32_t read_memory(const uint8_t* data, size_t size, int streams) {
-  // An odd number of lines keeps the streams out of each other's cache sets.
-  const size_t length = ((size / streams / kLineBytes - 1) | 1) * kLineBytes;
-  Bits seen{};
-  for (size_t offset = 0; offset < length; offset += kLineBytes) {
-    for (int stream = 0; stream < streams; ++stream) {
-      prefetch_stream(data + stream * length + offset + 2048);
-      seen ^= load<Bits>(data + stream * length + offset);
-    }
-  }
-  return sum_of(seen);
 }
 
 }  // namespace

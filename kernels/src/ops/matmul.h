@@ -10,7 +10,6 @@
 namespace ktctl {
 namespace {
 
-// The best of 1, 2, 4 and 8 for one token, on Zen 4 and on a Xeon with AMX.
 constexpr int kPrefetchGroups = 2;
 
 // Counts through a product's groups, all tiles for one run of columns before the next, so that the tiles
@@ -28,20 +27,22 @@ struct GroupCursor {
   }
 };
 
-// Calls `run` on each group. It reads `lines_read` times as many lines as the group has.
-template <Method kMethod, class Run>
+// Calls `run` on each group, or on kJoined at once where they have no header. It advances the prefetcher
+// `lines_read` times for each line of the group.
+template <Method kMethod, int kJoined = 1, class Run>
 KTCTL_INLINE void for_each_group(const Product& product, int lines_read, Run run) {
+  constexpr int kColumns = kJoined * group_columns(kMethod);
   const int columns = round_up(product.columns, kColumnMultiple);
   const size_t stride = panel_bytes(kMethod, columns);
   const auto locate = [&](const GroupCursor& at) {
     const uint8_t* first = at.lap ? product.next + 2 * (at.lap - 1) * at.tiles * stride : product.weights;
-    return first + 2 * at.tile * stride + at.group * group_bytes(kMethod);
+    return first + 2 * at.tile * stride + at.group * kJoined * group_bytes(kMethod);
   };
-  GroupCursor at{product.tiles, ceil_div(columns, group_columns(kMethod))}, ahead = at;
+  GroupCursor at{product.tiles, ceil_div(columns, kColumns)}, ahead = at;
   for (int i = 0; i < kPrefetchGroups; ++i) ahead.advance();
   for (; at.lap == 0; at.advance(), ahead.advance()) {
-    const int first = at.group * group_columns(kMethod);
-    const int lines = lesser(group_columns(kMethod), columns - first) / line_columns(kMethod);
+    const int first = at.group * kColumns;
+    const int lines = lesser(kColumns, columns - first) / line_columns(kMethod);
     const uint8_t* header = locate(at);
     Group group{
         .header = {header, stride},
@@ -56,9 +57,32 @@ KTCTL_INLINE void for_each_group(const Product& product, int lines_read, Run run
     prefetcher.step = kLineBytes;
     for (int i = 0; i < header_bytes(kMethod) / kLineBytes; ++i) prefetcher.advance();
     prefetcher.step = ceil_div(kLineBytes, lines_read);
-    run(group, prefetcher);
+    run(group, prefetcher, at);
   }
 }
+
+#ifdef KTCTL_ISA_AMX
+template <Method kMethod, class Codec>
+void multiply_in_tiles(const Product& product, uint8_t* widened) {
+  constexpr bool kNarrow = Codec::kTerms > 1;
+  constexpr int kJoined = kMethod == Method::kBf16 ? 2 : 1;
+  constexpr int kValueBytes = kJoined * group_columns(kMethod) * value_bytes(kMethod);
+  const AmxScope scope;
+  const int tokens = product.tokens, share = ceil_div(tokens, product.tiles);
+  const auto run = [&](Group& group, Prefetcher& prefetcher, GroupCursor at) {
+    if constexpr (kNarrow) widen<Codec>(group, widened, prefetcher);
+    // Long rows outgrow the second-level cache, so each tile fetches a share of the next group's values.
+    const int next = (at.group + 1) % at.groups, first = lesser(at.tile * share, tokens);
+    const RowPrefetcher rows{product.rows + first * product.row_bytes + next * kValueBytes, product.row_bytes,
+                             lesser(share, tokens - first)};
+    if constexpr (is_integer(kMethod)) {
+      for (int i = first; i < first + rows.count; ++i) prefetch_stream(&(&group.summary(i) + 1)->byte_offset);
+    }
+    multiply_with_amx<kMethod>(group, tokens, prefetcher, rows);
+  };
+  for_each_group<kMethod, kJoined>(product, kNarrow + Codec::kTerms, run);
+}
+#endif
 
 template <Method kMethod, class Codec>
 void multiply_as(const Product& product) {
@@ -66,29 +90,30 @@ void multiply_as(const Product& product) {
   constexpr bool kNarrow = Codec::kTerms > 1;
   alignas(64) uint8_t widened[kNarrow ? 2 * kWidenedPanelBytes : 1];
   const int tokens = product.tokens;
+  if (tokens == 1) {
+    return stream_cache() == Cache::kFirst ? multiply_one_token<kMethod, Codec, Cache::kFirst>(product)
+                                           : multiply_one_token<kMethod, Codec, Cache::kSecond>(product);
+  }
 #ifdef KTCTL_ISA_AMX
   if (kMethod != Method::kF32 && tokens >= kAmxMinTokens) {
-    const AmxScope scope;
-    const int lines_read = kNarrow + Codec::kTerms * amx_passes(tokens);
-    return for_each_group<kMethod>(product, lines_read, [&](Group& group, Prefetcher& prefetcher) {
-      if constexpr (kNarrow) widen<Codec>(group, widened, prefetcher);
-      multiply_with_amx<kMethod>(group, tokens, prefetcher);
-    });
+    return multiply_in_tiles<kMethod, Codec>(product, widened);
   }
 #endif
   // Without VNNI, nibbles multiply twice as fast as bytes, so widening them never pays.
   if constexpr (kNarrow && (kMethod != Method::kInt4 || kDotKeepsOffset)) {
     if (tokens > kBlockTokens<Codec>) {
       const int lines_read = 1 + Codec::kTerms * vector_passes<Widened>(tokens);
-      return for_each_group<kMethod>(product, lines_read, [&](Group& group, Prefetcher& prefetcher) {
-        widen<Codec>(group, widened, prefetcher);
-        multiply_with_vectors<kMethod, Widened>(group, tokens, prefetcher);
-      });
+      return for_each_group<kMethod>(product, lines_read,
+                                     [&](Group& group, Prefetcher& prefetcher, GroupCursor) {
+                                       widen<Codec>(group, widened, prefetcher);
+                                       multiply_blocks<kMethod, Widened>(group, 0, tokens, prefetcher);
+                                     });
     }
   }
-  for_each_group<kMethod>(product, vector_passes<Codec>(tokens), [&](Group& group, Prefetcher& prefetcher) {
-    multiply_with_vectors<kMethod, Codec>(group, tokens, prefetcher);
-  });
+  for_each_group<kMethod>(product, vector_passes<Codec>(tokens),
+                          [&](Group& group, Prefetcher& prefetcher, GroupCursor) {
+                            multiply_blocks<kMethod, Codec>(group, 0, tokens, prefetcher);
+                          });
 }
 
 void multiply(const Product& product) {

@@ -28,15 +28,23 @@ class AmxScope {
 // GCC's tile intrinsics do not say that they touch memory.
 KTCTL_INLINE void tile_memory_barrier(const void* used) { asm volatile("" : : "r"(used) : "memory"); }
 
-constexpr int amx_passes(int tokens) { return ceil_div(tokens, 2 * kAmxRows); }
+// The start of a group's values in some tokens' rows, to pull towards the cache.
+struct RowPrefetcher {
+  const uint8_t* first;
+  size_t stride;
+  int count;
+
+  KTCTL_INLINE void fetch(int begin, int end, int offset) const {
+    for (int row = begin; row < lesser(end, count); ++row) prefetch_stream(first + row * stride + offset);
+  }
+};
 
 using AmxSums = uint32_t[2 * kAmxRows][kTileRows];
 
 template <Method kMethod>
-KTCTL_INLINE void accumulate_tiles(const Group& group, const AmxSums& sums, int first_token, int begin,
-                                   int end) {
+KTCTL_INLINE void accumulate_tiles(const Group& group, const AmxSums& sums, int first_token, int count) {
   const Floats scales[] = {weight_scales<kMethod>(group, 0), weight_scales<kMethod>(group, 1)};
-  for (int token = begin; token < end; ++token) {
+  _Pragma("GCC unroll 4") for (int token = 0; token < count; ++token) {
     KTCTL_UNROLL
     for (int vector = 0; vector < kTileVectors; ++vector) {
       const uint32_t* raw = sums[token] + vector * kLanes;
@@ -57,40 +65,36 @@ KTCTL_INLINE void accumulate_tiles(const Group& group, const AmxSums& sums, int 
     _tile_dpbf16ps(sums, tokens, weights);    \
   }
 
-// Each block's sums are scaled during the next block's tile work, which keeps both units busy.
 template <Method kMethod>
-__attribute__((noinline)) void multiply_with_amx(const Group& shared, int tokens, Prefetcher& prefetcher) {
+__attribute__((noinline)) void multiply_with_amx(const Group& shared, int tokens, Prefetcher ahead,
+                                                 RowPrefetcher later_rows) {
   const Group group = shared;
-  Prefetcher ahead = prefetcher;
+  const int passes = ceil_div(tokens, 2 * kAmxRows), steps = group.line_count / kAmxRows;
+  const int lines_a_step = ceil_div(kAmxRows, passes), rows_a_pass = ceil_div(later_rows.count, passes);
   alignas(64) AmxSums sums;
-  int waiting = 0, waiting_first = 0;
-  for (int first = 0; first < tokens; first += 2 * kAmxRows) {
+  tile_memory_barrier(group.lines.first);
+  for (int pass = 0; pass < passes; ++pass) {
+    const int first = pass * 2 * kAmxRows;
     const bool both_halves = tokens - first > kAmxRows;
-    const uint8_t* values = group.values + first * group.row_bytes;
-    tile_memory_barrier(group.lines.first);
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    int scaled = 0;
-    for (int line = 0; line < group.line_count; line += kAmxRows, values += kLineBytes) {
+    for (int step = 0; step < steps; ++step) {
+      const uint8_t* values = group.values + first * group.row_bytes + step * kLineBytes;
       _tile_stream_loadd(4, values, group.row_bytes);
-      _tile_loadd(6, group.lines.at(0) + line * kLineBytes, kLineBytes);
+      _tile_loadd(6, group.lines.at(0) + step * kAmxRows * kLineBytes, kLineBytes);
       KTCTL_TILE_DOT(0, 4, 6)
-      _tile_loadd(7, group.lines.at(1) + line * kLineBytes, kLineBytes);
+      _tile_loadd(7, group.lines.at(1) + step * kAmxRows * kLineBytes, kLineBytes);
       KTCTL_TILE_DOT(1, 4, 7)
       if (both_halves) {
         _tile_stream_loadd(5, values + kAmxRows * group.row_bytes, group.row_bytes);
         KTCTL_TILE_DOT(2, 5, 6)
         KTCTL_TILE_DOT(3, 5, 7)
       }
-      for (int i = 0; i < kAmxRows; ++i) ahead.advance();
-      const int share = lesser(waiting, scaled + kAmxRows / 2);
-      accumulate_tiles<kMethod>(group, sums, waiting_first, scaled, share);
-      scaled = share;
+      for (int i = 0; i < lines_a_step; ++i) ahead.advance();
+      later_rows.fetch(pass * rows_a_pass, (pass + 1) * rows_a_pass, step * kLineBytes);
     }
-    accumulate_tiles<kMethod>(group, sums, waiting_first, scaled, waiting);
-    tile_memory_barrier(sums);
     _tile_stored(0, &sums[0][0], sizeof sums[0]);
     _tile_stored(1, &sums[0][kPanelRows], sizeof sums[0]);
     if (both_halves) {
@@ -98,11 +102,9 @@ __attribute__((noinline)) void multiply_with_amx(const Group& shared, int tokens
       _tile_stored(3, &sums[kAmxRows][kPanelRows], sizeof sums[0]);
     }
     tile_memory_barrier(sums);
-    waiting = lesser(tokens - first, 2 * kAmxRows);
-    waiting_first = first;
+    accumulate_tiles<kMethod>(group, sums, first, lesser(tokens - first, 2 * kAmxRows));
+    tile_memory_barrier(sums);
   }
-  accumulate_tiles<kMethod>(group, sums, waiting_first, 0, waiting);
-  prefetcher = ahead;
 }
 
 }  // namespace

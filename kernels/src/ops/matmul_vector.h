@@ -2,6 +2,8 @@
 #pragma once
 
 #include "ops/group.h"
+#include "ops/quantize_rows.h"
+#include "ops/streams.h"
 
 namespace ktctl {
 namespace {
@@ -9,7 +11,7 @@ namespace {
 // Adds `count` lines to the sums of kTokens tokens by kVectors vectors of rows.
 template <class Codec, int kTokens, int kVectors>
 KTCTL_INLINE void add_lines(typename Codec::Sum (&sums)[kTokens][kVectors], PanelPair& lines,
-                            const uint8_t*& values, size_t row_bytes, int count, Prefetcher& prefetcher) {
+                            const uint8_t*& values, size_t row_bytes, int count, auto& prefetcher) {
   for (int line = 0; line < count; ++line, lines.first += kLineBytes, values += 4 * Codec::kTerms) {
     prefetcher.advance();
     typename Codec::Term terms[kVectors][Codec::kTerms];
@@ -31,10 +33,9 @@ KTCTL_INLINE void add_lines(typename Codec::Sum (&sums)[kTokens][kVectors], Pane
 
 // Runs a whole group for the block of tokens and rows that starts at `first_token` and `first_vector`.
 template <Method kMethod, class Codec, int kTokens, int kVectors>
-KTCTL_INLINE void multiply_block(const Group& shared, int first_token, int first_vector,
-                                 Prefetcher& prefetcher) {
+KTCTL_INLINE void multiply_block(const Group& shared, int first_token, int first_vector, auto& prefetcher) {
   const Group group = shared;
-  Prefetcher ahead = prefetcher;
+  auto ahead = prefetcher;
   PanelPair lines{group.lines.at(first_vector), group.lines.stride};
   const uint8_t* values = group.values + first_token * group.row_bytes;
   typename Codec::Sum sums[kTokens][kVectors];
@@ -63,6 +64,16 @@ KTCTL_INLINE void multiply_block(const Group& shared, int first_token, int first
         sums[token][vector] += (finish_nibbles(parts[token][vector]) + offset) * steps;
       });
     }
+  } else if constexpr (kTokens == 1 && kVectors < 4) {
+    // So few sums would wait on each other's latency, so lines take turns between several.
+    constexpr int kChains = 4 / kVectors;
+    typename Codec::Sum chains[kChains][1][kVectors] = {};
+    for (int line = 0; line < group.line_count; line += kChains) {
+      KTCTL_UNROLL
+      for (auto& chain : chains) add_lines<Codec>(chain, lines, values, group.row_bytes, 1, ahead);
+    }
+    KTCTL_UNROLL
+    for (auto& chain : chains) for_each_sum([&](int, int vector) { sums[0][vector] += chain[0][vector]; });
   } else {
     add_lines<Codec>(sums, lines, values, group.row_bytes, group.line_count, ahead);
   }
@@ -80,7 +91,7 @@ constexpr int kBlockTokens =
 
 template <class Codec>
 constexpr int vector_passes(int tokens) {
-  return tokens == 1 ? 1 : ceil_div(tokens, kBlockTokens<Codec>) * (kTileVectors / 2);
+  return ceil_div(tokens, kBlockTokens<Codec>) * (kTileVectors / 2);
 }
 
 // The matrix-matrix path: full blocks of tokens, then one block of the rest.
@@ -97,12 +108,29 @@ __attribute__((noinline)) void multiply_blocks(const Group& group, int token, in
   }
 }
 
-template <Method kMethod, class Codec>
-KTCTL_INLINE void multiply_with_vectors(const Group& group, int tokens, Prefetcher& prefetcher) {
-  if (tokens == 1) {  // The matrix-vector path reads each line once, whole.
-    multiply_block<kMethod, Codec, 1, kTileVectors>(group, 0, 0, prefetcher);
-  } else {
-    multiply_blocks<kMethod, Codec>(group, 0, tokens, prefetcher);
+// The matrix-vector path reads one panel after another. That is one unbroken stream, also from task to task,
+// which the hardware's prefetcher follows far better than two short ones.
+template <Method kMethod, class Codec, Cache kCache>
+void multiply_one_token(const Product& product) {
+  constexpr int kPanelVectors = kPanelRows / kLanes;
+  const int columns = round_up(product.columns, kColumnMultiple);
+  const uint8_t* weights = product.weights;
+  for (int panel = 0; panel < 2 * product.tiles; ++panel) {
+    for (int first = 0; first < columns; first += group_columns(kMethod)) {
+      const Group group{
+          .header = {weights, 0},
+          .lines = {weights + header_bytes(kMethod), 0},
+          .line_count = lesser(group_columns(kMethod), columns - first) / line_columns(kMethod),
+          .values = product.rows + first * value_bytes(kMethod),
+          .summaries = product.rows + columns + first / kIntegerGroup * sizeof(GroupSummary),
+          .row_bytes = product.row_bytes,
+          .sums = product.sums + panel * kPanelRows,
+      };
+      StreamPrefetcher<kCache> prefetcher{weights + stream_distance(kCache, Codec::kTerms == 1)};
+      for (int i = 0; i < header_bytes(kMethod) / kLineBytes; ++i) prefetcher.advance();
+      multiply_block<kMethod, Codec, 1, kPanelVectors>(group, 0, 0, prefetcher);
+      weights = group.lines.first + group.line_count * kLineBytes;
+    }
   }
 }
 

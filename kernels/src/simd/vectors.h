@@ -45,14 +45,12 @@ KTCTL_INLINE void store(void* target, T value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
-// For data that is read once. In practice, BF16 without AMX means AMD, where a lone core reads a sixth faster
-// into its first-level cache. Intel keeps more reads in flight into the second level.
+// The level that a prefetch fills, as __builtin_prefetch numbers them.
+enum class Cache { kSecond = 2, kFirst = 3 };
+
+template <Cache kCache = Cache::kSecond>
 KTCTL_INLINE void prefetch_stream(const void* address) {
-#ifdef KTCTL_ISA_AVX512_BF16
-  __builtin_prefetch(address, 0, 3);
-#else
-  __builtin_prefetch(address, 0, 2);
-#endif
+  __builtin_prefetch(address, 0, static_cast<int>(kCache));
 }
 
 KTCTL_INLINE Floats splat(float value) { return value - Floats{}; }
