@@ -50,19 +50,23 @@ std::vector<const Isa*> detect() {
   return found;
 }
 
+Streaming detect_streaming() {
+#ifdef __x86_64__
+  constexpr unsigned kZen5Family = 0x1a;
+  unsigned signature, ebx, ecx, edx;
+  if (__builtin_cpu_is("amd") && __get_cpuid(1, &signature, &ebx, &ecx, &edx)) {
+    if ((signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= kZen5Family) return Streaming::kIntoFirstCache;
+    if (__builtin_cpu_supports("avx512f")) return Streaming::kLeftToHardware;
+  }
+#endif
+  return Streaming::kIntoSecondCache;
+}
+
 }  // namespace
 
-bool streams_into_first_cache() {
-#ifdef __x86_64__
-  static const bool zen5_or_later = [] {
-    unsigned signature, ebx, ecx, edx;
-    return __builtin_cpu_is("amd") && __get_cpuid(1, &signature, &ebx, &ecx, &edx) &&
-           (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x1a;
-  }();
-  return zen5_or_later;
-#else
-  return false;
-#endif
+Streaming best_streaming() {
+  static const Streaming streaming = detect_streaming();
+  return streaming;
 }
 
 const std::vector<const Isa*>& available_isas() {

@@ -76,9 +76,14 @@ struct Isa {
   uint32_t (*read_memory)(const uint8_t* data, size_t size, int streams);
 };
 
-// A lone Zen 5 core reads a sixth faster by prefetching into its first-level cache. Zen 4 and Intel keep more
-// reads in flight into the second.
-bool streams_into_first_cache();
+// How a core reads one long stream fastest.
+enum class Streaming {
+  kIntoSecondCache,  // Prefetching every line. Most CPUs keep the most reads in flight there.
+  kIntoFirstCache,   // A sixth faster on Zen 5, and a third slower on Zen 4.
+  kLeftToHardware,   // A third faster on Zen 4, if the loop is short enough for its loads to run ahead.
+};
+
+Streaming best_streaming();
 
 // Slowest first.
 const std::vector<const Isa*>& available_isas();

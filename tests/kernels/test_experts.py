@@ -26,7 +26,8 @@ from tests.support.kernels import (
     tokens=st.integers(1, 40),
     gating=st.sampled_from([PLAIN, CLAMPED]),
 )
-@example(seed=0, pools=[1], shape=(3, 70, 33), tokens=500, gating=PLAIN)
+@example(seed=0, pools=[1], shape=(3, 70, 33), tokens=900, gating=PLAIN)  # several waves
+@example(seed=0, pools=[2, 1], shape=(4, 16500, 20), tokens=1, gating=PLAIN)  # threads share a token's sum
 def test_a_layer_matches_numpy(isa, method, seed, pools, shape, tokens, gating):
     layer = Layer(make_workers(pools, isa), method, *shape, gating, seed)
     batch = layer.batch(tokens, seed=seed)

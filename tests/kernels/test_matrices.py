@@ -28,8 +28,8 @@ from tests.support.kernels import (
     columns=st.integers(1, 700),
     tokens=st.integers(1, 70),
 )
-@example(seed=0, pools=[1], rows=1100, columns=321, tokens=300)
-@example(seed=0, pools=[1], rows=1100, columns=513, tokens=1)
+@example(seed=0, pools=[1], rows=2100, columns=321, tokens=800)  # the largest tasks
+@example(seed=0, pools=[1], rows=3100, columns=513, tokens=1)  # several tiles in one stream
 def test_products_are_exact_but_for_float_rounding(isa, method, seed, pools, rows, columns, tokens):
     rng = np.random.default_rng(seed)
     matrices, weights = random_matrices(rng, make_workers(pools, isa), method, 2, rows, columns)

@@ -90,10 +90,7 @@ void multiply_as(const Product& product) {
   constexpr bool kNarrow = Codec::kTerms > 1;
   alignas(64) uint8_t widened[kNarrow ? 2 * kWidenedPanelBytes : 1];
   const int tokens = product.tokens;
-  if (tokens == 1) {
-    return stream_cache() == Cache::kFirst ? multiply_one_token<kMethod, Codec, Cache::kFirst>(product)
-                                           : multiply_one_token<kMethod, Codec, Cache::kSecond>(product);
-  }
+  if (tokens == 1) return multiply_one_token<kMethod, Codec>(product);
 #ifdef KTCTL_ISA_AMX
   if (kMethod != Method::kF32 && tokens >= kAmxMinTokens) {
     return multiply_in_tiles<kMethod, Codec>(product, widened);

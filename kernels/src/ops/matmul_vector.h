@@ -110,8 +110,8 @@ __attribute__((noinline)) void multiply_blocks(const Group& group, int token, in
 
 // The matrix-vector path reads one panel after another. That is one unbroken stream, also from task to task,
 // which the hardware's prefetcher follows far better than two short ones.
-template <Method kMethod, class Codec, Cache kCache>
-void multiply_one_token(const Product& product) {
+template <Method kMethod, class Codec, Streaming kStreaming>
+void multiply_panels(const Product& product) {
   constexpr int kPanelVectors = kPanelRows / kLanes;
   const int columns = round_up(product.columns, kColumnMultiple);
   const uint8_t* weights = product.weights;
@@ -126,12 +126,23 @@ void multiply_one_token(const Product& product) {
           .row_bytes = product.row_bytes,
           .sums = product.sums + panel * kPanelRows,
       };
-      StreamPrefetcher<kCache> prefetcher{weights + stream_distance(kCache, Codec::kTerms == 1)};
+      StreamPrefetcher<kStreaming> prefetcher(weights);
       for (int i = 0; i < header_bytes(kMethod) / kLineBytes; ++i) prefetcher.advance();
       multiply_block<kMethod, Codec, 1, kPanelVectors>(group, 0, 0, prefetcher);
       weights = group.lines.first + group.line_count * kLineBytes;
     }
   }
+}
+
+template <Method kMethod, class Codec>
+void multiply_one_token(const Product& product) {
+  using enum Streaming;
+  const Streaming streaming = best_streaming();
+  if (streaming == kIntoFirstCache) return multiply_panels<kMethod, Codec, kIntoFirstCache>(product);
+  if constexpr (kLanes == 16 && kMethod != Method::kFp8) {  // The other loops are too long.
+    if (streaming == kLeftToHardware) return multiply_panels<kMethod, Codec, kLeftToHardware>(product);
+  }
+  multiply_panels<kMethod, Codec, kIntoSecondCache>(product);
 }
 
 }  // namespace

@@ -45,13 +45,8 @@ KTCTL_INLINE void store(void* target, T value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
-// The level that a prefetch fills, as __builtin_prefetch numbers them.
-enum class Cache { kSecond = 2, kFirst = 3 };
-
-template <Cache kCache = Cache::kSecond>
-KTCTL_INLINE void prefetch_stream(const void* address) {
-  __builtin_prefetch(address, 0, static_cast<int>(kCache));
-}
+// Into the second-level cache.
+KTCTL_INLINE void prefetch_stream(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 KTCTL_INLINE Floats splat(float value) { return value - Floats{}; }
 KTCTL_INLINE Ints splat(int32_t value) { return value + Ints{}; }
