@@ -5,7 +5,6 @@ import json
 import math
 import os
 import signal
-import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 from layer_workers import Work
 from peers import kt_kernel_extension
 
@@ -66,23 +66,26 @@ def compare(shape: str, method: str, options: argparse.Namespace) -> None:
         contenders = [stack.enter_context(start(each)) for each in (work, replace(work, extension=extension))]
         for tokens in options.tokens:
             turns = [
-                [_kernels.read_bandwidth(cpus, GIB, 0.1) if tokens == 1 else 0]
+                [_kernels.read_bandwidth(cpus, ROTATED_BYTES, 0) if tokens == 1 else 0]
                 + [contender.seconds(tokens) for contender in contenders]
-                for _ in range(options.turns * (3 if tokens == 1 else 1))
+                for _ in range(options.turns)
             ]
-            bandwidth, ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            bandwidths, ours, theirs = np.array(turns).T
+            # The machine's speed drifts from turn to turn, so ratios are taken within each.
+            low, ratio, high = np.quantile(theirs / ours, [0.25, 0.5, 0.75])
             if tokens == 1:
                 read = top_k * expert_bytes / ours
-                rate = f"{read / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s ({read / bandwidth:.0%})"
+                share = np.median(read / bandwidths)
+                rate = f"{np.median(read) / 1e9:.1f} of {np.median(bandwidths) / 1e9:.1f} GB/s ({share:.0%})"
             else:
-                rate = f"{6 * hidden * width * top_k * tokens / ours / 1e12:.2f} TFLOP/s"
+                rate = f"{6 * hidden * width * top_k * tokens / np.median(ours) / 1e12:.2f} TFLOP/s"
             cells = (
                 shape,
                 method,
                 tokens,
-                f"{ours * 1e3:.2f}",
-                f"{theirs * 1e3:.2f}",
-                f"{theirs / ours:.2f}x",
+                f"{np.median(ours) * 1e3:.2f}",
+                f"{np.median(theirs) * 1e3:.2f}",
+                f"{ratio:.2f}x ({low:.2f} to {high:.2f})",
                 rate,
             )
             print("|", " | ".join(map(str, cells)), "|", flush=True)
@@ -94,7 +97,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--tokens", nargs="+", type=int, help="1, and with AMX also 512 and 4096")
     parser.add_argument("--isa", choices=["auto", "avx2"], default="auto", help="forced on both sides")
-    parser.add_argument("--turns", type=int, default=3, help="tripled for one token, which is noisier")
+    parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--extension", type=Path, help="kt-kernel's library, on a machine with no network")
     # kt-kernel's dispatcher and its caller spin beside its workers.
     parser.add_argument("--workers", type=int, default=max(1, len(os.sched_getaffinity(0)) - 2))
@@ -104,9 +107,8 @@ def main() -> None:
     if isa == "avx2":  # kt-kernel has no matching int4 or int8 there
         options.methods = [method for method in options.methods if method in ("fp8", "bf16")]
     print(f"\nOne expert layer, {isa}, {options.workers} workers each\n")
-    print(
-        "| Shape | Method | Tokens | ktctl, ms | kt-kernel, ms | Ratio | ktctl's rate |\n" + "|---" * 7 + "|"
-    )
+    print("| Shape | Method | Tokens | ktctl, ms | kt-kernel, ms | Ratio (quartiles) | ktctl's rate |")
+    print("|---" * 7 + "|")
     for shape in options.shapes:
         for method in options.methods:
             compare(shape, method, options)

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import ml_dtypes
@@ -18,7 +18,7 @@ from ktctl import _kernels
 from ktctl.engine.layout import FP8_GROUP
 
 MAX_TOKENS = 4096
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.1
 
 # Takes the layer, the inputs, the expert ids and their weights; returns the call to time.
 Prepare = Callable[[int, NDArray[Any], NDArray[Any], NDArray[Any]], Callable[[], object]]
@@ -123,9 +123,14 @@ def kt_kernel(work: Work) -> Prepare:
     return prepare
 
 
+@cache
+def random_inputs(tokens: int, hidden: int) -> NDArray[np.float32]:
+    return np.random.default_rng(0).standard_normal((tokens, hidden), dtype=np.float32)
+
+
 def median_seconds(work: Work, prepare: Prepare, tokens: int, rng: np.random.Generator) -> float:
     """Each call takes a random layer and uniform random routing, so its weights come from memory."""
-    inputs = rng.standard_normal((tokens, work.hidden), dtype=np.float32)
+    inputs = random_inputs(tokens, work.hidden)
     weights = rng.random((tokens, work.top_k), dtype=np.float32)
     times: list[float] = []
     while len(times) < 2 or sum(times) < TURN_SECONDS:

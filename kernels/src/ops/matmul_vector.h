@@ -134,15 +134,23 @@ void multiply_panels(const Product& product) {
   }
 }
 
+// Says whether it did. On a Xeon, lines that need decoding are a twentieth faster with both panels at once,
+// as they are taken for several tokens.
 template <Method kMethod, class Codec>
-void multiply_one_token(const Product& product) {
+bool multiply_as_one_stream(const Product& product) {
   using enum Streaming;
+  constexpr bool kWide = kLanes == kPanelRows, kShortLoop = kWide && kMethod != Method::kFp8;
   const Streaming streaming = best_streaming();
-  if (streaming == kIntoFirstCache) return multiply_panels<kMethod, Codec, kIntoFirstCache>(product);
-  if constexpr (kLanes == 16 && kMethod != Method::kFp8) {  // The other loops are too long.
-    if (streaming == kLeftToHardware) return multiply_panels<kMethod, Codec, kLeftToHardware>(product);
+  if (streaming == kIntoFirstCache) {
+    multiply_panels<kMethod, Codec, kIntoFirstCache>(product);
+  } else if (kShortLoop && streaming == kLeftToHardware) {
+    multiply_panels<kMethod, Codec, kLeftToHardware>(product);
+  } else if (kWide && Codec::kTerms > 1 && streaming == kIntoSecondCache) {
+    return false;
+  } else {
+    multiply_panels<kMethod, Codec, kIntoSecondCache>(product);
   }
-  multiply_panels<kMethod, Codec, kIntoSecondCache>(product);
+  return true;
 }
 
 }  // namespace
