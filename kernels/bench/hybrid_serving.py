@@ -78,6 +78,7 @@ def measure(profile: Path, prompt_tokens: int, fill_context: bool) -> dict[str, 
     return {
         "placement": plan["placement"],
         **figures,
+        "probed_gb_s": json.loads(ktctl("probe", "--json"))["memory"]["measured_gb_s"],
         "predicted_tok_s": [plan["speed"]["decode_tok_s"], plan["speed"]["prefill_tok_s"]],
         "ram_mib": _against(memory["ram_bytes"], peak_ram),
         "vram_mib": _against(sum(memory["vram_bytes"]), max(vram)) if memory["vram_bytes"] else None,

@@ -21,8 +21,8 @@ NATIVE = SpeedConstants(
     prefill_spread=1.5,
 )
 TORCH_CPU = replace(NATIVE, cpu_layer_us=1000)
-TORCH_GPU = replace(NATIVE, cpu_layer_us=50, gpu_layer_us=130, prefill_layer_us=3000)
-TORCH_GPU_EAGER = replace(TORCH_GPU, gpu_layer_us=2000, prefill_layer_us=1000)
+TORCH_GPU = replace(NATIVE, cpu_layer_us=50, gpu_layer_us=130, prefill_layer_us=3000, look_ahead_share=0.45)
+TORCH_GPU_EAGER = replace(TORCH_GPU, gpu_layer_us=2000, prefill_layer_us=1000, look_ahead_share=0)
 
 _UNBOUND_SHARE = 0.6  # not measured: of the bandwidth, when reads cross NUMA nodes at random
 
