@@ -15,10 +15,10 @@ def format_bytes(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    if seconds < 1:
+    if round(seconds, 3) < 1:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 90:
-        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+        return f"{seconds:.{1 if round(seconds, 1) < 10 else 0}f} s"
     if seconds < 90 * 60:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h"

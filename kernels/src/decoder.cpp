@@ -27,7 +27,11 @@ Decoder::Decoder(std::shared_ptr<Attention> attention, std::shared_ptr<Matrices>
   checked_size(options_.top_k, "the number of experts a token", 1024);
   check(*embeddings_, vocab_size(), hidden_, "the embeddings");
   check(*head_, vocab_size(), hidden_, "the head");
-  for (const DecoderLayer& layer : layers_) check(layer);
+  for (const DecoderLayer& layer : layers_) {
+    check(layer);
+    // The only float matrix beside integer weights, and a last bit can change a token's experts.
+    if (layer.router) layer.router->set_batch_invariant();
+  }
   for (float& weight : final_norm_) weight *= options_.logit_scale;
 }
 

@@ -22,7 +22,8 @@ struct Product {
   const uint8_t* rows;
   size_t row_bytes;
   int tokens;
-  float* sums;  // [tiles][tokens][kTileRows]
+  float* sums;           // [tiles][tokens][kTileRows]
+  bool batch_invariant;  // Keeps bf16 and f32 to the one order of summing that any number of tokens can use.
 };
 
 // g * sigmoid(alpha * g) * (u + up_offset), with g capped at limit and u within it.

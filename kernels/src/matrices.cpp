@@ -160,7 +160,7 @@ void Matrices::compute(const Batch& batch, Rows inputs, const Slice& slice, Rang
                        float* sums) const {
   const Isa& isa = workers_->isa();
   isa.multiply({method_, locate(slice, batch.matrix, tiles.begin), tiles.size(), next, columns_,
-                inputs[batch.first_input], inputs.stride, batch.tokens, sums});
+                inputs[batch.first_input], inputs.stride, batch.tokens, sums, batch_invariant_});
   if (bias_.empty()) return;
   const float* bias = &bias_[static_cast<size_t>(batch.matrix) * round_up(rows_, kTileRows)];
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {

@@ -52,7 +52,8 @@ class Matrices {
   void assign(int index, const uint8_t* packed);
   void read(int descriptor, std::span<const int64_t> offsets);
   void set_bias(const float* bias);
-  void unpack_row(int row, float* values) const;  // Of the first matrix.
+  void set_batch_invariant() { batch_invariant_ = true; }  // The integer methods always are.
+  void unpack_row(int row, float* values) const;           // Of the first matrix.
 
   Rows reserve_rows(Scratch& scratch, int tokens) const;
   Rows prepare(Scratch& scratch, const float* inputs, size_t stride, int tokens) const;
@@ -100,6 +101,7 @@ class Matrices {
   std::shared_ptr<Workers> workers_;
   Method method_;
   int count_, rows_, columns_;
+  bool batch_invariant_ = false;
   std::vector<Slice> slices_;
   std::vector<float> bias_;  // [count][rows padded to tiles], or empty
 };

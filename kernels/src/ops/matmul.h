@@ -90,9 +90,9 @@ void multiply_as(const Product& product) {
   constexpr bool kNarrow = Codec::kTerms > 1;
   alignas(64) uint8_t widened[kNarrow ? 2 * kWidenedPanelBytes : 1];
   const int tokens = product.tokens;
-  if (tokens == 1 && multiply_as_one_stream<kMethod, Codec>(product)) return;
+  if (tokens == 1 && !product.batch_invariant && multiply_as_one_stream<kMethod, Codec>(product)) return;
 #ifdef KTCTL_ISA_AMX
-  if (kMethod != Method::kF32 && tokens >= kAmxMinTokens) {
+  if (kMethod != Method::kF32 && tokens >= kAmxMinTokens && !product.batch_invariant) {
     return multiply_in_tiles<kMethod, Codec>(product, widened);
   }
 #endif

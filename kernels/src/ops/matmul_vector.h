@@ -31,8 +31,9 @@ KTCTL_INLINE void add_lines(typename Codec::Sum (&sums)[kTokens][kVectors], Pane
   }
 }
 
-// Runs a whole group for the block of tokens and rows that starts at `first_token` and `first_vector`.
-template <Method kMethod, class Codec, int kTokens, int kVectors>
+// Runs a whole group for the block of tokens and rows that starts at `first_token` and `first_vector`. One
+// token's few sums wait on each other's latency, unless lines take turns between several chains of them.
+template <Method kMethod, class Codec, int kTokens, int kVectors, int kChains>
 KTCTL_INLINE void multiply_block(const Group& shared, int first_token, int first_vector, auto& prefetcher) {
   const Group group = shared;
   auto ahead = prefetcher;
@@ -64,9 +65,7 @@ KTCTL_INLINE void multiply_block(const Group& shared, int first_token, int first
         sums[token][vector] += (finish_nibbles(parts[token][vector]) + offset) * steps;
       });
     }
-  } else if constexpr (kTokens == 1 && kVectors < 4) {
-    // So few sums would wait on each other's latency, so lines take turns between several.
-    constexpr int kChains = 4 / kVectors;
+  } else if constexpr (kChains > 1) {
     typename Codec::Sum chains[kChains][1][kVectors] = {};
     for (int line = 0; line < group.line_count; line += kChains) {
       KTCTL_UNROLL
@@ -98,9 +97,10 @@ constexpr int vector_passes(int tokens) {
 template <Method kMethod, class Codec, int kTokens = kBlockTokens<Codec>>
 __attribute__((noinline)) void multiply_blocks(const Group& group, int token, int tokens,
                                                Prefetcher& prefetcher) {
+  constexpr int kChains = kTokens == 1 && kMethod == Method::kFp8 ? 2 : 1;
   for (; token + kTokens <= tokens; token += kTokens) {
     for (int vector = 0; vector < kTileVectors; vector += 2) {
-      multiply_block<kMethod, Codec, kTokens, 2>(group, token, vector, prefetcher);
+      multiply_block<kMethod, Codec, kTokens, 2, kChains>(group, token, vector, prefetcher);
     }
   }
   if constexpr (kTokens > 1) {
@@ -128,7 +128,7 @@ void multiply_panels(const Product& product) {
       };
       StreamPrefetcher<kStreaming> prefetcher(weights);
       for (int i = 0; i < header_bytes(kMethod) / kLineBytes; ++i) prefetcher.advance();
-      multiply_block<kMethod, Codec, 1, kPanelVectors>(group, 0, 0, prefetcher);
+      multiply_block<kMethod, Codec, 1, kPanelVectors, 4 / kPanelVectors>(group, 0, 0, prefetcher);
       weights = group.lines.first + group.line_count * kLineBytes;
     }
   }

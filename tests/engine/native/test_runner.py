@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ktctl.engine.config import EngineConfig, Pool, format_pools
@@ -24,6 +24,7 @@ def folder(tmp_path_factory):
 
 @settings(max_examples=12)
 @given(chunk=st.integers(1, 200), pools=st.integers(1, 8), method=st.sampled_from(["int4", "int8"]))
+@example(chunk=1, pools=1, method="int4")  # a lone token has paths of its own, also in the router
 def test_chunks_batches_and_pools_do_not_change_a_bit(folder, chunk, pools, method):
     cpus = (min(os.sched_getaffinity(0)),)
     runner = load_native(folder, method, concurrency=2, pools=format_pools([Pool(None, cpus)] * pools))
