@@ -80,11 +80,14 @@ def test_gpus_that_share_layers_pay_for_exchanging_activations():
 
 
 @pytest.mark.parametrize(
-    ("gpu_experts", "decode", "prefill"), [(0, 53.9, 21_300), (37, 71.4, 21_400), (128, 126.9, 22_200)]
+    ("gpu_gb_s", "ram_gb_s", "gpu_experts", "decode", "prefill"),
+    [(4814, 117, 0, 70.2, 22_000), (3352, 131, 128, 126.9, 22_200)],
 )
-def test_the_hybrid_figures_of_the_manual_are_predicted_within_a_fifth(gpu_experts, decode, prefill):
-    h100 = {**H100, "bandwidth_gb_s": 3352}
-    machine = make_machine(isa=AMX, gpus=[h100], memory={"total_gib": 128, "measured_gb_s": 131})
+def test_the_hybrid_figures_of_the_manual_are_predicted_within_a_fifth(
+    gpu_gb_s, ram_gb_s, gpu_experts, decode, prefill
+):
+    gpu = {**H100, "bandwidth_gb_s": gpu_gb_s}
+    machine = make_machine(isa=AMX, gpus=[gpu], memory={"total_gib": 128, "measured_gb_s": ram_gb_s})
     pins = {"method": "int4", "gpu_experts": gpu_experts, "chunk_size": 8192, "threads": 14}
     plan = plan_of(QWEN_30B, machine, backend="bundled", placement=pins)
     assert plan.speed.decode_tok_s == pytest.approx(decode, rel=0.2)

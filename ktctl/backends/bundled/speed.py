@@ -6,8 +6,8 @@ from ktctl.backends.speed import SpeedConstants
 
 NATIVE = SpeedConstants(
     memory_share=0.95,
-    core_gb_s=12,
-    cpu_layer_us=30,
+    core_gb_s=10,
+    cpu_layer_us=50,
     gpu_layer_us=0,
     int8_gflops=160,
     float_gflops=70,
@@ -21,7 +21,7 @@ NATIVE = SpeedConstants(
     prefill_spread=1.5,
 )
 TORCH_CPU = replace(NATIVE, cpu_layer_us=1000)
-TORCH_GPU = replace(NATIVE, cpu_layer_us=50, gpu_layer_us=130, prefill_layer_us=3000, look_ahead_share=0.45)
+TORCH_GPU = replace(NATIVE, gpu_layer_us=130, prefill_layer_us=3000, look_ahead_share=0.4)
 TORCH_GPU_EAGER = replace(TORCH_GPU, gpu_layer_us=2000, prefill_layer_us=1000, look_ahead_share=0)
 
 _UNBOUND_SHARE = 0.6  # not measured: of the bandwidth, when reads cross NUMA nodes at random
