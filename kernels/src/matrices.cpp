@@ -136,13 +136,12 @@ std::span<const uint8_t> Matrices::share(std::span<const Batch> batches, int bat
 }
 
 void Matrices::announce(std::span<const Batch> batches) const {
-  const int run = tiles_per_task(batches, Split::kByMatrix);
+  const Tasks tasks{batches, tiles_per_task(batches, Split::kByMatrix), Split::kByMatrix};
   workers_->announce([&](int pool, int rank) -> const uint8_t* {
     const Slice& slice = slices_[pool];
-    const int runs = ceil_div(slice.tiles.size(), run);
-    if (runs == 0) return nullptr;
-    const int task = workers_->own_tasks(pool, rank, batches.size() * runs).begin;
-    return locate(slice, batches[task / runs].matrix, slice.tiles.begin + task % runs * run);
+    if (tasks.count(slice) == 0) return nullptr;
+    const auto [batch, tiles] = tasks.at(slice, workers_->own_tasks(pool, rank, tasks.count(slice)).begin);
+    return locate(slice, batch->matrix, tiles.begin);
   });
 }
 

@@ -72,27 +72,39 @@ class Matrices {
   // Calls sink(batch, tiles, sums) for each batch and run of tiles, with sums as [tiles][tokens][kTileRows].
   template <class Sink>
   void for_each_product(std::span<const Batch> batches, Rows inputs, Split split, const Sink& sink) const {
-    const int run = tiles_per_task(batches, split), count = batches.size();
-    const auto runs = [&](int pool) { return ceil_div(slices_[pool].tiles.size(), run); };
-    const auto batch_and_tile = [&](int pool, int task) {
-      const auto [batch, place] = split == Split::kByRows
-                                      ? std::pair(task % count, task / count % runs(pool))
-                                      : std::pair(task / runs(pool) % count, task % runs(pool));
-      return std::pair(&batches[batch], slices_[pool].tiles.begin + place * run);
-    };
+    const Tasks tasks{batches, tiles_per_task(batches, split), split};
     const auto multiply_run = [&](int pool, int task) {
       const Slice& slice = slices_[pool];
-      const auto [batch, first] = batch_and_tile(pool, task);
-      const auto [next, next_tile] = batch_and_tile(pool, task + 1);
-      const Range tiles{first, std::min(first + run, slice.tiles.end)};
+      const auto [batch, tiles] = tasks.at(slice, task);
+      const auto [next, next_tiles] = tasks.at(slice, task + 1);
       alignas(64) float sums[kMaxProductTiles * kMaxProductTokens * kTileRows];
-      compute(*batch, inputs, slice, tiles, locate(slice, next->matrix, next_tile), sums);
+      compute(*batch, inputs, slice, tiles, locate(slice, next->matrix, next_tiles.begin), sums);
       sink(*batch, tiles, sums);
     };
-    workers_->run([&](int pool) { return count * runs(pool); }, multiply_run);
+    workers_->run([&](int pool) { return tasks.count(slices_[pool]); }, multiply_run);
   }
 
  private:
+  // How a product is cut up: each task is one batch and a run of a slice's tiles.
+  struct Tasks {
+    std::span<const Batch> batches;
+    int run;
+    Split split;
+
+    int runs(const Slice& slice) const { return ceil_div(slice.tiles.size(), run); }
+    int count(const Slice& slice) const { return batches.size() * runs(slice); }
+
+    // Wraps round after the last.
+    std::pair<const Batch*, Range> at(const Slice& slice, int task) const {
+      const int size = batches.size();
+      const auto [batch, place] = split == Split::kByRows
+                                      ? std::pair(task % size, task / size % runs(slice))
+                                      : std::pair(task / runs(slice) % size, task % runs(slice));
+      const int first = slice.tiles.begin + place * run;
+      return {&batches[batch], {first, std::min(first + run, slice.tiles.end)}};
+    }
+  };
+
   uint8_t* locate(const Slice& slice, int index, int tile) const;
   int tiles_per_task(std::span<const Batch> batches, Split split) const;
   void compute(const Batch& batch, Rows inputs, const Slice& slice, Range tiles, const uint8_t* next,

@@ -61,7 +61,7 @@ KTCTL_INLINE void multiply_halves(const HalfProduct& product, int column = 0) {
       KTCTL_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         const int offset = k * columns + column + vector * kLanes;
-        if (vector % 2 == 0) __builtin_prefetch(product.prefetch + offset, 0, 2);
+        if (vector % 2 == 0) prefetch_stream(product.prefetch + offset);
         right[vector] = load_halves(product.right + offset);
       }
       KTCTL_UNROLL

@@ -3,6 +3,7 @@
 
 #include "isa.h"
 #include "ops/codecs.h"
+#include "ops/quantize_rows.h"
 
 namespace ktctl {
 namespace {
@@ -46,6 +47,21 @@ struct Group {
     return *reinterpret_cast<const GroupSummary*>(summaries + token * row_bytes);
   }
 };
+
+// The group of up to kColumns from column `first`, whose weights start at `header`.
+template <Method kMethod, int kColumns = group_columns(kMethod)>
+KTCTL_INLINE Group group_at(const Product& product, int first, PanelPair header, float* sums) {
+  const int columns = round_up(product.columns, kColumnMultiple);
+  return {
+      .header = header,
+      .lines = {header.first + header_bytes(kMethod), header.stride},
+      .line_count = lesser(kColumns, columns - first) / line_columns(kMethod),
+      .values = product.rows + first * value_bytes(kMethod),
+      .summaries = product.rows + columns + first / kIntegerGroup * sizeof(GroupSummary),
+      .row_bytes = product.row_bytes,
+      .sums = sums,
+  };
+}
 
 // What a group's raw sums are multiplied by.
 template <Method kMethod>

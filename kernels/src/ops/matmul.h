@@ -41,18 +41,8 @@ KTCTL_INLINE void for_each_group(const Product& product, int lines_read, Run run
   GroupCursor at{product.tiles, ceil_div(columns, kColumns)}, ahead = at;
   for (int i = 0; i < kPrefetchGroups; ++i) ahead.advance();
   for (; at.lap == 0; at.advance(), ahead.advance()) {
-    const int first = at.group * kColumns;
-    const int lines = lesser(kColumns, columns - first) / line_columns(kMethod);
-    const uint8_t* header = locate(at);
-    Group group{
-        .header = {header, stride},
-        .lines = {header + header_bytes(kMethod), stride},
-        .line_count = lines,
-        .values = product.rows + first * value_bytes(kMethod),
-        .summaries = product.rows + columns + at.group * sizeof(GroupSummary),
-        .row_bytes = product.row_bytes,
-        .sums = product.sums + at.tile * product.tokens * kTileRows,
-    };
+    Group group = group_at<kMethod, kColumns>(product, at.group * kColumns, {locate(at), stride},
+                                              product.sums + at.tile * product.tokens * kTileRows);
     Prefetcher prefetcher{{locate(ahead), stride}, 0};
     prefetcher.step = kLineBytes;
     for (int i = 0; i < header_bytes(kMethod) / kLineBytes; ++i) prefetcher.advance();

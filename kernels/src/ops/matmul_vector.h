@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ops/group.h"
-#include "ops/quantize_rows.h"
 #include "ops/streams.h"
 
 namespace ktctl {
@@ -117,15 +116,7 @@ void multiply_panels(const Product& product) {
   const uint8_t* weights = product.weights;
   for (int panel = 0; panel < 2 * product.tiles; ++panel) {
     for (int first = 0; first < columns; first += group_columns(kMethod)) {
-      const Group group{
-          .header = {weights, 0},
-          .lines = {weights + header_bytes(kMethod), 0},
-          .line_count = lesser(group_columns(kMethod), columns - first) / line_columns(kMethod),
-          .values = product.rows + first * value_bytes(kMethod),
-          .summaries = product.rows + columns + first / kIntegerGroup * sizeof(GroupSummary),
-          .row_bytes = product.row_bytes,
-          .sums = product.sums + panel * kPanelRows,
-      };
+      const Group group = group_at<kMethod>(product, first, {weights, 0}, product.sums + panel * kPanelRows);
       StreamPrefetcher<kStreaming> prefetcher(weights);
       for (int i = 0; i < header_bytes(kMethod) / kLineBytes; ++i) prefetcher.advance();
       multiply_block<kMethod, Codec, 1, kPanelVectors, 4 / kPanelVectors>(group, 0, 0, prefetcher);
