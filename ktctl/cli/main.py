@@ -1,11 +1,13 @@
 """The entry point: gathers the commands and turns errors into output and an exit status."""
 
+import atexit
 import importlib
 import io
 import os
 import pkgutil
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -107,10 +109,20 @@ def main() -> NoReturn:
     _mend_streams()
     # A service manager's stop gets the same clean-up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = 1
+    atexit.register(lambda: _leave_if_threads_remain(status))  # first, so that it runs last
     try:
-        sys.exit(run(sys.argv[1:]))
+        status = run(sys.argv[1:])
+        sys.exit(status)
     finally:
         _drop_unwritable_output()
+
+
+def _leave_if_threads_remain(status: int) -> None:
+    """Python's teardown ends abandoned threads in a way that aborts the process if one is in C++."""
+    if threading.active_count() > 1:
+        _drop_unwritable_output()
+        os._exit(status)
 
 
 def _insist_on_utf8() -> None:
