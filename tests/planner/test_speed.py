@@ -81,7 +81,12 @@ def test_gpus_that_share_layers_pay_for_exchanging_activations():
 
 @pytest.mark.parametrize(
     ("gpu_gb_s", "ram_gb_s", "gpu_experts", "decode", "prefill"),
-    [(4814, 117, 0, 70.2, 22_000), (3352, 131, 128, 126.9, 22_200)],
+    [
+        (4814, 117, 0, 70.2, 22_000),
+        (3352, 131, 0, 53.9, 21_300),
+        (3352, 131, 37, 71.4, 21_400),
+        (3352, 131, 128, 126.9, 22_200),
+    ],
 )
 def test_the_hybrid_figures_of_the_manual_are_predicted_within_a_fifth(
     gpu_gb_s, ram_gb_s, gpu_experts, decode, prefill
