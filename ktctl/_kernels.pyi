@@ -103,10 +103,12 @@ def serve_layers(
     finished: _Ints,
     timeout: float,
     prefetchers: Sequence[ExpertPrefetcher] = (),
+    hints: _Ints | None = None,
 ) -> None:
     """For each layer in turn: wait for `requested[i]`, clear it, fill `outputs` and set `finished[i]` to 1.
 
-    Given a prefetcher for each layer, it spends a single token's waits reading its likely experts into cache.
+    A request of 2 is only cleared. It spends a single token's waits reading likely experts into cache: those
+    that a layer's prefetcher predicts, or those in its row of `hints`, which it sets back to -1.
 
     On any error while serving, a wait of over `timeout` seconds included, it sets every remaining `finished`
     flag, so that a device waiting on them is released, and raises.

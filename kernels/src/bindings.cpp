@@ -250,8 +250,8 @@ void bind_offload(nb::module_& module) {
       "serve_layers",
       [](const std::vector<Shared<Experts>>& layers, Array<const float> inputs, Array<const int32_t> ids,
          Array<const float> weights, Array<float> outputs, Array<int32_t, 1> requested,
-         Array<int32_t, 1> finished, double timeout,
-         const std::vector<Shared<ExpertPrefetcher>>& prefetchers) {
+         Array<int32_t, 1> finished, double timeout, const std::vector<Shared<ExpertPrefetcher>>& prefetchers,
+         Array<int32_t> hints) {
         const size_t count = checked_size(layers.size(), "the number of layers");
         for (const Shared<Experts>& layer : layers) {
           require(layer && &layer->workers() == &layers[0]->workers() &&
@@ -269,13 +269,16 @@ void bind_offload(nb::module_& module) {
         const Routing routing = checked_routing(*layers[0], inputs, ids, weights);
         require_shape(outputs, routing.tokens, layers[0]->hidden_size(), "outputs");
         require(requested.size() >= count && finished.size() >= count, count, " layers need as many flags");
+        if (hints.is_valid()) require_shape(hints, count, routing.top_k, "hints");
         const nb::gil_scoped_release release;
-        serve_layers(layers, prefetchers,
-                     {inputs.data(), routing, outputs.data(), requested.data(), finished.data()}, timeout);
+        serve_layers(
+            layers, prefetchers,
+            {inputs.data(), routing, outputs.data(), requested.data(), finished.data(), hints.data()},
+            timeout);
       },
       "layers"_a, "inputs"_a.noconvert(), "ids"_a.noconvert(), "weights"_a.noconvert(),
       "outputs"_a.noconvert(), "requested"_a.noconvert(), "finished"_a.noconvert(), "timeout"_a,
-      "prefetchers"_a = nb::tuple());
+      "prefetchers"_a = nb::tuple(), "hints"_a.noconvert() = nb::none());
 }
 
 void bind_attention(nb::module_& module) {

@@ -24,6 +24,7 @@ class Method:
     arithmetic: Literal["int8", "float"]  # what the CPU kernels multiply in
     note: str = ""  # a sentence on what it costs or needs
     amx: bool = False  # whether they use AMX tiles where the CPU has them
+    float_tiles: bool = False  # whether those multiply in bf16 whatever `arithmetic` is
     decoding_cost: float = 1  # a core's time for each byte of experts, against a plain 4-bit type
 
     @property

@@ -3,15 +3,6 @@
 import math
 from dataclasses import dataclass
 
-# A cache of a share c of the experts misses 0.6 (1 - c)^3 of one text's: a fit to published hit rates.
-_MISS_SCALE, _MISS_EXPONENT = 0.6, 3
-
-
-def miss_rate(cached: float, requests: int) -> float:
-    """Many texts at once are taken to come near chance, which has not been measured."""
-    chance, alone = 1 - cached, _MISS_SCALE * (1 - cached) ** _MISS_EXPONENT
-    return chance - (chance - alone) / math.sqrt(requests)
-
 
 @dataclass(frozen=True)
 class SpeedConstants:
@@ -34,6 +25,10 @@ class SpeedConstants:
     amx_float_gflops: float = 0
     amd_bf16_gain: float = 1  # on `float_gflops`, for kernels built on the AVX-512 BF16 dot product
     wide_vector_gain: float = 1  # on all arithmetic, for kernels that keep Zen 5's wider units busy
+    gpu_token_us: float = 0  # on top of `gpu_layer_us`, for each further token that is decoded beside one
+    cache_layer_us: float = 10  # deciding on an expert cache's misses
+    balances_misses: bool = False  # it divides them so that the copies and the CPU end together
+    adapts_drafts: bool = False  # it guesses as many tokens as pay, and only for a lone request
     cache_cpu_share: float = 0  # of an expert cache's misses, what the CPU computes in place
     further_socket_share: float = 1  # what each socket after the first adds to the bandwidth
     decode_spread: float = 1.65  # a range runs from the prediction over this to the prediction times this

@@ -1,7 +1,7 @@
 """Measuring a server's speed through its API, the same way on every backend."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -23,6 +23,8 @@ DEFAULT_PROMPT_TOKENS = (128, 512, 2048)
 _CALIBRATION_CHARACTERS = 800
 # Text is sized by an estimate, so a prompt may come out this much longer than was asked.
 _OVERSHOOT = 1.05
+# Greedy decoding would fall into a loop, which flatters an expert cache and drafts.
+_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_p": 0.95}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Rates:
     first_token_s: float
     prefill_tok_s: float
     decode_tok_s: float
+    expert_hit_rate: float | None = None
+    draft_acceptance: float | None = None
 
     def __str__(self) -> str:
         return f"prefill {self.prefill_tok_s:.0f} tok/s, decode {self.decode_tok_s:.1f} tok/s"
@@ -44,7 +48,20 @@ class Rates:
             median(run.first_token_s for run in runs),
             median(run.prefill_tok_s for run in runs),
             median(run.decode_tok_s for run in runs),
+            _median_of_known(run.expert_hit_rate for run in runs),
+            _median_of_known(run.draft_acceptance for run in runs),
         )
+
+
+def as_json(record: Any) -> dict[str, Any]:
+    """Programs may take all of `Rates` for numbers, so what the server did not give is left out."""
+    optional = ("expert_hit_rate", None), ("draft_acceptance", None)
+    return asdict(record, dict_factory=lambda items: dict(item for item in items if item not in optional))
+
+
+def _median_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
 
 
 class Meter:
@@ -70,11 +87,18 @@ class Meter:
         if reply.decode_tok_s is None:
             raise KtctlError(UNMEASURABLE.finding(f"The reply had {reply.completion_tokens} tokens."))
         prefill = (reply.prompt_tokens - reply.cached_tokens) / reply.first_token_seconds
-        return Rates(reply.prompt_tokens, reply.first_token_seconds, prefill, reply.decode_tok_s)
+        return Rates(
+            reply.prompt_tokens,
+            reply.first_token_seconds,
+            prefill,
+            reply.decode_tok_s,
+            reply.expert_hit_rate,
+            reply.draft_acceptance,
+        )
 
     def _ask(self, text: str, reply_tokens: int) -> Reply:
         reply = self._client.complete(
-            text, max_tokens=reply_tokens, temperature=0, ignore_eos=True, **self._uncached_fields
+            text, max_tokens=reply_tokens, ignore_eos=True, **_SAMPLING, **self._uncached_fields
         )
         if not reply.prompt_tokens:
             raise KtctlError(UNMEASURABLE.finding("The server did not say how many tokens the prompt had."))
@@ -97,7 +121,7 @@ class Benchmark:
     findings: list[Finding]
 
     def to_json(self) -> dict[str, Any]:
-        return {"ok": True, **asdict(self), "findings": [finding.to_json() for finding in self.findings]}
+        return {"ok": True, **as_json(self), "findings": [finding.to_json() for finding in self.findings]}
 
 
 def longest_prompt(context: int, reply_tokens: int) -> int:

@@ -157,4 +157,5 @@ class HillClimb:
         prompt = self._launcher.prompt_tokens
         chunk = min(placement.chunk_size, prompt)
         streams = 0 < placement.gpu_prefill_threshold <= chunk
-        return replace(placement, chunk_size=chunk, gpu_prefill_threshold=int(streams))
+        draft = placement.draft if placement.draft == "mtp" else None  # the request gets no n-gram drafts
+        return replace(placement, draft=draft, chunk_size=chunk, gpu_prefill_threshold=int(streams))

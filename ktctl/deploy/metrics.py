@@ -26,6 +26,8 @@ _NAMES = {
     "kv_used_tokens": ("ktctl_kv_used_tokens", "sglang:num_used_tokens"),
     "expert_hits": ("ktctl_expert_hits_total",),
     "expert_lookups": ("ktctl_expert_lookups_total",),
+    "drafted_tokens": ("ktctl_drafted_tokens_total",),
+    "accepted_tokens": ("ktctl_accepted_tokens_total",),
 }
 _BY_KEY = {f"ktctl_key_{name}_total": name for name in ("requests", "prompt_tokens", "generated_tokens")}
 
@@ -34,6 +36,9 @@ _BY_KEY = {f"ktctl_key_{name}_total": name for name in ("requests", "prompt_toke
 class Metrics:
     totals: dict[str, float] = field(default_factory=dict)  # those of `_NAMES` that it has
     by_key: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def share(self, part: str, whole: str) -> float | None:
+        return self.totals.get(part, 0) / self.totals[whole] if self.totals.get(whole) else None
 
 
 def read_metrics(server: ServerHandle) -> Metrics:

@@ -25,6 +25,9 @@ class Reply:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    # Where the server says so.
+    expert_hit_rate: float | None = None
+    draft_acceptance: float | None = None
     # Both from the moment that the request was sent.
     first_token_seconds: float = 0.0
     last_token_seconds: float = 0.0
@@ -70,6 +73,9 @@ class Reply:
             self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         if timings := chunk.get("timings"):  # llama.cpp
             self.cached_tokens = max(self.cached_tokens, timings.get("cache_n") or 0)
+            self.expert_hit_rate = timings.get("expert_hit_rate")
+            if drafted := timings.get("draft_n"):
+                self.draft_acceptance = (timings.get("draft_n_accepted") or 0) / drafted
 
     def _extend_call(self, delta: Mapping[str, Any]) -> None:
         index, function = delta.get("index") or 0, delta.get("function") or {}

@@ -104,6 +104,7 @@ class ServerHandle:
             conversion=Path(self.run.conversion) if self.run.conversion else None,
             reference=Reference(self.deployment.folder / "reference.json", arithmetic_settings(settings)),
             on_gpu=bool(settings.get("on_gpu")),
+            caches_experts=(settings["backend"], settings.get("placement.expert_cache")) == ("bundled", "on"),
         )
 
     def explain(self, findings: Sequence[Finding]) -> list[Finding]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ktctl import paths
 from ktctl.deploy import processes
-from ktctl.deploy.metrics import read_metrics
+from ktctl.deploy.metrics import Metrics, read_metrics
 from ktctl.deploy.server import ServerHandle, latest_server
 from ktctl.deploy.state import Deployment
 from ktctl.findings import Finding, KtctlError, has_errors
@@ -47,6 +47,9 @@ class Status:
     pid: int | None = None  # the backend's
     findings: list[Finding] = field(default_factory=list)
     by_key: dict[str, dict[str, int]] = field(default_factory=dict)  # requests and tokens, by the key's name
+    # Since it started.
+    expert_hit_rate: float | None = None
+    draft_acceptance: float | None = None
 
     @property
     def restarts(self) -> int:
@@ -67,6 +70,8 @@ class Status:
                 "memory": self.memory and vars(self.memory),
                 "restarts": self.restarts,
                 "keys": self.by_key,
+                "expert_hit_rate": self.expert_hit_rate,
+                "draft_acceptance": self.draft_acceptance,
             }
         return {**document, "findings": [finding.to_json() for finding in self.findings]}
 
@@ -119,6 +124,17 @@ def _status_if_alive(server: ServerHandle) -> Status:
         used_vram_bytes=sum(vram.get(member.pid, 0) for member in members) or None,
     )
     oldest = min(members, key=lambda member: (member.start_ticks, member.pid), default=None)
-    by_key = read_metrics(server).by_key if state is State.RUNNING and _has_named_keys(server) else {}
+    is_bundled, has_keys = server.run.settings.get("backend") == "bundled", _has_named_keys(server)
+    metrics = read_metrics(server) if state is State.RUNNING and (is_bundled or has_keys) else Metrics()
     findings += server.diagnose_restart()
-    return Status(server.name, state, server, memory, oldest.pid if oldest else None, findings, by_key)
+    return Status(
+        server.name,
+        state,
+        server,
+        memory,
+        oldest.pid if oldest else None,
+        findings,
+        metrics.by_key if has_keys else {},
+        metrics.share("expert_hits", "expert_lookups"),
+        metrics.share("accepted_tokens", "drafted_tokens"),
+    )

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ktctl.deploy import lifecycle
+from ktctl.deploy.bench import as_json
 from ktctl.deploy.hill_climb import HillClimb, Trial, placement_changes
 from ktctl.deploy.launch import require_free_port
 from ktctl.deploy.rules import DECLINED, OUT_OF_TIME, PIN_IS_SLOWER, require_generation
@@ -44,8 +45,8 @@ class Tuning:
         return {
             "changes": [asdict(change) for change in self.changes],
             "reply_tokens": self.reply_tokens,
-            "before": asdict(self.search.start.rates),
-            "after": asdict(self.search.kept.rates),
+            "before": as_json(self.search.start.rates),
+            "after": as_json(self.search.kept.rates),
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -54,7 +55,7 @@ class Tuning:
             "placement": self.search.kept.plan.placement.settings(),
             **self.measurements(),
             "trials": [
-                asdict(trial) | {"cause": trial.cause and trial.cause.to_json()} for trial in self.trials
+                as_json(trial) | {"cause": trial.cause and trial.cause.to_json()} for trial in self.trials
             ],
             "findings": [finding.to_json() for finding in self.findings],
         }

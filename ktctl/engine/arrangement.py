@@ -1,6 +1,8 @@
 """A checkpoint's matrices in the row order that the kernels want, still read a few rows at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 from ktctl.engine.spec import PANEL_ROWS
 from ktctl.weights.matrices import Matrix
 
-# Reads a matrix's rows from start to stop, cut short at its end: as floats, FP8 records or row numbers.
+# Reads a matrix's rows from start to stop, cut short at its end: as floats or FP8 records.
 Reader = Callable[[Matrix, int, int], NDArray[Any]]
 
 
@@ -49,6 +51,24 @@ class Interleaved:
 
     def read(self, reader: Reader, start: int, stop: int) -> NDArray[Any]:
         return interleave(*(reader(matrix, start // 2, stop // 2) for matrix in self.matrices))
+
+
+@lru_cache(maxsize=1024)
+def row_places(
+    kind: type[Arrangement], heights: tuple[int, ...], start: int, stop: int
+) -> list[tuple[int, int, NDArray[np.int32]]]:
+    """For each matrix with rows from `start` to `stop`: its index, its first such row, and where they go."""
+    places, starts = [], accumulate(heights, initial=0)
+    for index, (height, before) in enumerate(zip(heights, starts, strict=False)):
+        if kind is Interleaved:
+            rows = np.arange(start // 2, min(stop // 2, height))
+            own = rows + (rows // PANEL_ROWS + index) * PANEL_ROWS
+        else:
+            rows = np.arange(max(start - before, 0), min(stop - before, height))
+            own = rows + before
+        if len(rows):
+            places.append((index, int(rows[0]), (own - start).astype(np.int32)))
+    return places
 
 
 def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:

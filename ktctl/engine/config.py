@@ -29,12 +29,16 @@ class EngineConfig:
     cache_ram_mib: int = 0  # for idle conversations that the pool has no room for
     saved_cache: Path | None = None  # where they are kept between runs
     saved_cache_mib: int = 0
-    draft: str = ""  # `ngram` guesses tokens from the text so far, in the native runner
+    draft: str = ""  # `ngram` guesses tokens from the text so far, and `mtp` with the model's MTP layer too
     draft_tokens: int | None = None
+    mtp_file: Path | None = None  # a GGUF of the MTP layer, for a model that lacks it
     pools: str = ""  # see `format_pools`; empty is one pool of every usable CPU
     isa: str = "auto"
     device: str = "cpu"  # `cuda` puts the torch runner's dense layers on the first visible GPU
     gpu_experts: int = 0
+    expert_cache: str = ""  # `on` makes the room of `gpu_experts` a cache
+    resident_experts: int = 0  # of `gpu_experts`, those that stay in the cache and take no RAM
+    cache_misses: str = ""  # `copy` all, `split` them with the CPU, or by default whichever measures faster
     gpu_prefill_threshold: int = 0
     dense_method: str = "auto"  # on a GPU; `auto` is the checkpoint's own, bf16 or fp8
     kv_cache: str = "bf16"  # on a GPU; a runner on the CPU has its own type

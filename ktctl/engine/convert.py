@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ktctl import _kernels
 from ktctl.engine import sources, spec
-from ktctl.engine.arrangement import Arrangement
+from ktctl.engine.arrangement import Arrangement, row_places
 from ktctl.engine.rules import NOT_FINITE
 from ktctl.engine.spec import FP8_GROUP, PANEL_ROWS, TILE_ROWS, PackedShape
 from ktctl.findings import KtctlError
@@ -20,7 +20,7 @@ from ktctl.model import ModelFacts
 from ktctl.model.threads import map_in_threads
 from ktctl.progress import Stage
 from ktctl.weights.checkpoint import Checkpoint
-from ktctl.weights.matrices import Blocks, Matrix
+from ktctl.weights.matrices import Matrix
 from ktctl.weights.recipe import Part
 from ktctl.weights.rules import WRONG_SHAPE
 from ktctl.weights.writer import TensorWriter
@@ -125,34 +125,36 @@ def _chunk_rows(stack: PackedShape) -> int:
     return max(1, _CHUNK_WEIGHTS // (stack.columns * TILE_ROWS)) * TILE_ROWS
 
 
-def pack_rows(method: str, arrangement: Arrangement, start: int, stop: int) -> NDArray[np.uint8]:
+def pack_rows(
+    method: str, arrangement: Arrangement, start: int, stop: int, target: NDArray[np.uint8] | None = None
+) -> NDArray[np.uint8]:
     """A block encoding must hold each matrix's own, as `spec.common_encoding` finds it."""
     if spec.ENCODINGS[method].wider or all(matrix.encoding == method for matrix in arrangement.matrices):
-        return _rearrange(method, arrangement, start, stop)
-    if method != "fp8":
-        return _kernels.pack(method, arrangement.read(Matrix.read, start, stop))
-    rows = arrangement.read(_fp8_records, start, stop)
-    return _kernels.pack_fp8(np.ascontiguousarray(rows["codes"]), np.ascontiguousarray(rows["scales"]))
-
-
-def _rearrange(method: str, arrangement: Arrangement, start: int, stop: int) -> NDArray[np.uint8]:
-    """Only the rows' numbers go through the arrangement. The kernels then move each row to its place."""
-    pieces: list[tuple[Blocks, NDArray[np.intp]]] = []
-
-    def number_rows(matrix: Matrix, first: int, last: int) -> NDArray[np.intp]:
-        blocks = matrix.blocks(first, last)
-        taken = 1 + sum(len(numbers) for _, numbers in pieces)  # 0 is padding
-        pieces.append((blocks, np.arange(taken, taken + len(blocks.data))))
-        return pieces[-1][1]
-
-    order, columns = arrangement.read(number_rows, start, stop), arrangement.shape[1]
-    columns += -columns % _LAST_BLOCK_COLUMNS.get(method, 1)
-    places = np.empty(len(order) + 1, np.int32)
-    places[order] = np.arange(len(order))
-    packed = np.zeros(_kernels.packed_shape(method, len(order), columns), np.uint8)
-    for (kind, data, factor, codebook), numbers in pieces:
-        _kernels.rearrange(method, kind, data, columns, places[numbers], packed, factor, codebook)
+        return _rearrange(method, arrangement, start, stop, target)
+    if method == "fp8":
+        rows = arrangement.read(_fp8_records, start, stop)
+        packed = _kernels.pack_fp8(np.ascontiguousarray(rows["codes"]), np.ascontiguousarray(rows["scales"]))
+    else:
+        packed = _kernels.pack(method, arrangement.read(Matrix.read, start, stop))
+    if target is not None:
+        target[:] = packed
     return packed
+
+
+def _rearrange(
+    method: str, arrangement: Arrangement, start: int, stop: int, target: NDArray[np.uint8] | None
+) -> NDArray[np.uint8]:
+    """The kernels move each row to its place. Each of numpy's calls would have threads queue for the GIL."""
+    matrices, (rows, columns) = arrangement.matrices, arrangement.shape
+    columns += -columns % _LAST_BLOCK_COLUMNS.get(method, 1)
+    if target is None:
+        target = np.empty(_kernels.packed_shape(method, min(stop, rows) - start, columns), np.uint8)
+    target.fill(0)
+    heights = tuple(matrix.shape[0] for matrix in matrices)
+    for index, first, places in row_places(type(arrangement), heights, start, stop):
+        kind, data, factor, codebook = matrices[index].blocks(first, first + len(places))
+        _kernels.rearrange(method, kind, data, columns, places, target, factor, codebook)
+    return target
 
 
 def _fp8_records(matrix: Matrix, start: int, stop: int) -> NDArray[Any]:

@@ -15,6 +15,7 @@ from ktctl.engine.spec import PANEL_ROWS, TILE_ROWS, PackedShape
 from ktctl.findings import KtctlError
 from ktctl.model.threads import map_in_threads
 from ktctl.units import MIB
+from ktctl.weights.checkpoint import Checkpoint
 from ktctl.weights.gguf_checkpoint import GgufCheckpoint
 
 _CHUNK_BYTES = 2 * MIB  # large enough that threads seldom wait for the GIL, and small enough to stay in cache
@@ -23,9 +24,7 @@ _MAX_THREADS = 16
 
 
 class GgufPart(PackedPart):
-    def __init__(
-        self, checkpoint: GgufCheckpoint, contents: sources.Contents, stacks: gguf_spec.Stacks
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, contents: sources.Contents, stacks: gguf_spec.Stacks) -> None:
         self._checkpoint, self._contents, self._stacks = checkpoint, contents, stacks
 
     @classmethod
@@ -64,6 +63,7 @@ class GgufPart(PackedPart):
         slices = matrices.slices()
         self._pack(name, indices, slices)
         if len(slices) > 1 and self._checkpoint.facts.checkpoint_bytes > CACHED_WEIGHT_BYTES:
+            assert isinstance(self._checkpoint, GgufCheckpoint)
             self._checkpoint.drop_from_cache()
 
     def _pack(
@@ -82,7 +82,7 @@ class GgufPart(PackedPart):
         def pack(number: int) -> None:
             arrangement, panel, target = chunks[number]
             start, stop = PANEL_ROWS * panel, PANEL_ROWS * (panel + len(target))
-            target[:] = pack_rows(stack.method, arrangement, start, stop)
+            pack_rows(stack.method, arrangement, start, stop, target)
 
         try:
             map_in_threads(pack, range(len(chunks)), min(len(os.sched_getaffinity(0)), _MAX_THREADS))

@@ -19,6 +19,7 @@ Stacks = dict[str, PackedShape]
 
 # Packed bytes for a stored byte, where the tensors are not known: Q4_K's, and IQ3_XXS's.
 _GROWTH, _IQ3_GROWTH = 1.03, 1.39
+_TOKEN_ROUTES = ".ffn_gate_tid2eid.weight"  # DeepSeek-V4's table of experts by token, in integers
 _STACK_ROLES = {
     "output": ("output",),
     "router": ("router", "shared_router"),
@@ -48,7 +49,8 @@ def check_gguf(model: ModelFacts) -> list[Finding]:
         return [
             FORK_TYPE.finding(f"{name} has tensors of {contents.fork_type}, which only ik_llama.cpp reads.")
         ]
-    stored = {*contents.expert_types, *(tensor.type for tensor in contents.tensors.values())}
+    weights = (tensor for key, tensor in contents.tensors.items() if not key.endswith(_TOKEN_ROUTES))
+    stored = {*contents.expert_types, *(tensor.type for tensor in weights)}
     if types := sorted(stored - GGUF_ENCODINGS.keys()):
         return refusal(f"has {' and '.join(types)} tensors, for which the bundled backend has no kernels")
     if not model.family.gguf:
@@ -138,11 +140,17 @@ def _torch_layer_bytes(model: ModelFacts, layer: int) -> int:
     """Each matrix keeps its own encoding, except that gate and up share one."""
     total = 0
     for role, found in find_roles(model)[layer].items():
-        if role.startswith("expert_") or len(found.shape) < 2 or role.endswith("_conv"):
+        if (
+            role.startswith("expert_")
+            or len(found.shape) < 2
+            or role.endswith(("_conv", "_conv1d.weight", ".tid2eid"))
+        ):
             continue
         prefix, _, part = role.rpartition("_")
         pair = (
-            [f"{prefix}_{each}".lstrip("_") for each in ("gate", "up")] if part in ("gate", "up") else [role]
+            [f"{prefix}_{each}".lstrip("_") for each in ("gate", "up")]
+            if part in ("gate", "up") and "." not in role
+            else [role]
         )
         *count, rows, columns = found.shape
         total += PackedShape(encoding_of(model, layer, *pair), rows, columns, *count).bytes

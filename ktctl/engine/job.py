@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ktctl.api.errors import ApiError
-from ktctl.engine.drafting import NgramDrafter
+from ktctl.engine.drafting import MtpDrafter, NgramDrafter
 from ktctl.engine.grammar.matching import Matcher
 from ktctl.engine.prefix_cache import shared_length
-from ktctl.engine.runner import NO_SAMPLER, Draw, Step
+from ktctl.engine.runner import NO_SAMPLER, Draw, ExpertHits, Step
 from ktctl.engine.sampling import Floats, NonFiniteLogitsError, Sampler, Sampling, Score, score
 from ktctl.engine.text.tokenizer import TextStream, Tokenizer
 
@@ -29,7 +29,7 @@ class Task:
     top_logprobs: int | None = None  # None scores nothing
     echo: bool = False
     reuse_prefix: bool = True
-    may_draft: bool = True
+    ngram_drafts: bool = True
     matcher: Matcher | None = None  # of the grammar that the reply must follow
     boundaries: Sequence[int] = ()  # places in the prompt where a later one may part from it
 
@@ -65,8 +65,9 @@ class Job:
         self.reused = 0
         self.boundaries: list[int] = []  # those that still need a checkpoint, in order
         self.matcher = task.matcher and task.matcher.copy()
-        self.drafter = NgramDrafter()
+        self.drafter, self.mtp_drafter = NgramDrafter(), MtpDrafter()
         self.drafted = self.accepted = 0
+        self.expert_hits: list[ExpertHits] = []  # the runner's, at its first token and after its last
         self.cancelled = False
         self.finish_reason: str | None = None
         self.error: ApiError | None = None
@@ -137,15 +138,17 @@ class Job:
         token = self._sampler.sample(logits, self.matcher.mask() if self.matcher else None)
         self.accept(token, self._score(logits, token))
 
-    def check_draft(self, draft: Sequence[int], logits: Floats) -> None:
-        """Take the logits that follow `tokens` and each guess, while the guesses are what is drawn."""
+    def check_draft(self, draft: Sequence[int], takers: Sequence[Callable[[], None]]) -> int:
+        """Each of `takers` adds a token, while the guesses are what is drawn. Returns how many were."""
+        before = self.accepted
         self.drafted += len(draft)
-        self.generate(logits[0])
-        for guess, row in zip(draft, logits[1:], strict=True):
+        takers[0]()
+        for guess, take in zip(draft, takers[1:], strict=True):
             if self.finish_reason or guess != self.tokens[-1]:
                 break
             self.accepted += 1
-            self.generate(row)
+            take()
+        return self.accepted - before
 
     def accept(self, token: int, known: Score | None) -> None:
         """Add the token that was drawn to follow all of `tokens`."""

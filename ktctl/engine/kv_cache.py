@@ -129,6 +129,10 @@ class KvCacheManager:
             self._restore(origin, own)
         return length
 
+    def take_back(self, cache: int, count: int) -> None:
+        """Drop the wrong guesses that ended the last pass. A runner with a recurrent state adds its part."""
+        self._shorten(own := self.cache(cache), own.length - count)
+
     def copy_prefix(self, source: int, target: int, length: int) -> int:
         """Start the empty `target` with the `resumable` tokens of `source`, if there is room."""
         original, copy = self.cache(source), self.cache(target)

@@ -30,6 +30,11 @@ class ExpertHits(NamedTuple):
     lookups: int
 
 
+class SlotCheck(NamedTuple):
+    checked: int  # slots of the expert cache
+    damaged: int  # of those, the ones that differ from their expert in RAM
+
+
 class Runner(KvCacheManager, ABC):
     """Called from one thread."""
 
@@ -38,6 +43,10 @@ class Runner(KvCacheManager, ABC):
     @property
     def expert_hits(self) -> ExpertHits | None:
         """For any thread. None without experts on a GPU."""
+        return None
+
+    def check_expert_cache(self) -> SlotCheck | None:
+        """None without one."""
         return None
 
     @abstractmethod
@@ -69,12 +78,24 @@ class SamplingRunner(Runner):
     def create_sampler(self, settings: Sampling, prompt: Sequence[int], top_logprobs: int | None) -> int:
         """There are `concurrency` of them."""
 
+    @property
+    @abstractmethod
+    def has_mtp(self) -> bool: ...
+
     @abstractmethod
     def release_sampler(self, sampler: int) -> None: ...
 
     @abstractmethod
-    def set_mask(self, sampler: int, mask: NDArray[np.int32] | None) -> None:
-        """From the next batch on, it draws only tokens whose bit is set."""
+    def set_masks(self, sampler: int, masks: Sequence[NDArray[np.int32]]) -> None:
+        """From the next batch on, it draws only tokens whose bit is set. Further masks follow the guesses."""
+
+    @abstractmethod
+    def check(self, step: Step) -> Sequence[Draw]:
+        """All tokens but the first are guesses. A draw follows each, and is unset after a wrong guess."""
+
+    @abstractmethod
+    def guess(self, cache: int, token: int, count: int) -> list[int]:
+        """The MTP layer's tokens after `token`, the last that was drawn. None if others have run since."""
 
     @abstractmethod
     def submit(self, steps: Sequence[Step]) -> PendingBatch:

@@ -6,21 +6,22 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ktctl.api.errors import ApiError, stopping
 from ktctl.engine import admission
 from ktctl.engine.config import EngineConfig
-from ktctl.engine.drafting import PassCost
 from ktctl.engine.job import Job
 from ktctl.engine.pacing import Pacer
 from ktctl.engine.prefix_cache import PrefixCache
 from ktctl.engine.rules import MODEL_FAILED, NON_FINITE_LOGITS
 from ktctl.engine.runner import LAST_DRAWN, NO_SAMPLER, Draw, Runner, SamplingRunner, Step
 from ktctl.engine.sampling import Floats, NonFiniteLogitsError
-from ktctl.engine.spec import DRAFT_TOKENS, SCORED_LOGITS_BYTES, SNAPSHOT_MARGIN
+from ktctl.engine.spec import SCORED_LOGITS_BYTES, SNAPSHOT_MARGIN
+from ktctl.engine.speculation import Speculator
 from ktctl.findings import Finding, KtctlError
 
 log = logging.getLogger(__name__)
@@ -59,10 +60,8 @@ class Scheduler:
         self.paused: list[Job] = []  # for want of pages; they keep their places and their samplers
         self.runner = runner
         self._pacer = Pacer(config)
-        self._pass_cost = PassCost()
-        # A recurrent state or a window cannot be taken back to any token.
-        can_draft = config.draft == "ngram" and not runner.sizes.takes_checkpoints
-        self._most_drafted = min(config.draft_tokens or DRAFT_TOKENS, config.chunk_size - 1) * can_draft
+        self._speculator = Speculator(runner, config)
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._has_arrivals = False
         self._device = runner if isinstance(runner, SamplingRunner) else None
         self._config = config
@@ -83,6 +82,14 @@ class Scheduler:
             self._has_arrivals = True
             self._changed.notify()
 
+    def call(self, function: Callable[[], Result]) -> Future[Result]:
+        """Has the runner's thread call it between two passes."""
+        future: Future[Result] = Future()
+        with self._changed:
+            self._calls.append((function, future))
+            self._changed.notify()
+        return future
+
     def cancel(self, job: Job) -> None:
         with self._changed:
             job.cancelled = True
@@ -99,6 +106,7 @@ class Scheduler:
         """Serve until stopped. Raises KtctlError if the model stops working."""
         try:
             while self._wait_for_work():
+                self._answer_calls()
                 self.step()
         finally:
             self.stop()
@@ -136,8 +144,14 @@ class Scheduler:
     def _wait_for_work(self) -> bool:
         if not self.running and not self.paused:
             with self._changed:
-                self._changed.wait_for(lambda: self.waiting or self._stopped)
+                self._changed.wait_for(lambda: self.waiting or self._calls or self._stopped)
         return not self._stopped
+
+    def _answer_calls(self) -> None:
+        while self._calls:
+            function, future = self._calls.popleft()
+            if future.set_running_or_notify_cancel():
+                future.set_result(function())
 
     def _next_waiting(self) -> Job | None:
         """One that does not fit holds up those behind it, or it might never run."""
@@ -218,97 +232,85 @@ class Scheduler:
         steps = [job.step(count) for job, count in batch.items()]
         for job, step in zip(batch, steps, strict=True):
             if self._device and job.matcher and step.sampler != NO_SAMPLER:
-                self._device.set_mask(job.sampler, job.matcher.mask())
+                self._device.set_masks(job.sampler, [job.matcher.mask()])
         result = self._attempt(batch, sum(batch.values()), partial(self._forward, steps))
         if result is None:
             return
         (logits, draws), row = result, 0
         for (job, count), step, draw in zip(batch.items(), steps, draws, strict=True):
-            before = job.num_generated
-            self.totals.prefilled_tokens += 0 if before else count
-            try:
-                job.advance(count, logits[row : row + step.num_logits], draw)
-            except (NonFiniteLogitsError, ApiError) as error:
-                self._fail_sampling(job, error)
-            self.totals.generated_tokens += job.num_generated - before
+            self.totals.prefilled_tokens += 0 if job.num_generated else count
+            self._add_tokens(job, partial(job.advance, count, logits[row : row + step.num_logits], draw))
             row += step.num_logits
+            if job.num_generated and not job.expert_hits:
+                self._note_hits(job)
             if job.boundaries and not job.error and job.num_generated:
                 job.flush()  # the first token need not wait for the copy
                 self._take_checkpoints(job)
         self._retire_finished()
 
     def _decode(self, jobs: Sequence[Job], deadline: float) -> None:
-        is_alone = len(jobs) == 1  # a batch already shares each read
-        if not self._device and self._most_drafted and is_alone and jobs[0].task.may_draft:
-            self._decode_with_drafts(jobs[0], deadline)
-        elif not self._device:
-            self._decode_on_host(jobs, deadline)
+        if not self._device or self._has_guesses(jobs):
+            self._decode_in_turn(jobs, deadline)
         elif all(job.sampler != NO_SAMPLER and not job.matcher for job in jobs):
             self._decode_ahead(self._device, jobs, deadline)
         else:
+            started = time.monotonic()
             self._run_batch(dict.fromkeys(jobs, 1))
+            self._record_pass(jobs, started)
 
-    def _decode_on_host(self, jobs: Sequence[Job], deadline: float) -> None:
-        """Batches of a token a job, until a flush is due or the jobs change.
+    def _has_guesses(self, jobs: Sequence[Job]) -> bool:
+        return self._speculator.serves(jobs) and self._speculator.has_guesses(jobs[0])
+
+    def _record_pass(self, jobs: Sequence[Job], started: float) -> None:
+        if len(jobs) == 1:
+            self._speculator.cost.record(0, time.monotonic() - started)
+
+    def _decode_in_turn(self, jobs: Sequence[Job], deadline: float) -> None:
+        """Passes that each wait for the last, until a flush is due or the jobs change.
 
         A forward pass leaves the CPU's caches cold, which makes each line between two passes dear.
         """
-        rounds = min(_MAX_DECODE_ROUNDS, *(job.num_allowed for job in jobs))
-        if not self._make_room(dict.fromkeys(jobs, rounds)):
+        most = _MAX_DECODE_ROUNDS + self._speculator.most * self._speculator.serves(jobs)
+        if not self._make_room(dict.fromkeys(jobs, min(most, *(job.num_allowed for job in jobs)))):
             return
         has_vacancy = len(self.running) < self._config.concurrency
-        flush_at = min(time.monotonic() + _FLUSH_SECONDS, deadline)
-        one_ended = False
-        for _ in range(rounds):
-            steps = [Step(job.cache, job.tokens[-1:], 1) for job in jobs]
-            logits = self._attempt(jobs, len(jobs), partial(self.runner.forward, steps))
-            if logits is None:
-                return
-            for row, job in enumerate(jobs):
-                try:
-                    job.generate(logits[row])
-                    self.totals.generated_tokens += 1
-                except (NonFiniteLogitsError, ApiError) as error:
-                    self._fail_sampling(job, error)
-                if not job.is_generating:
-                    one_ended = True
-            if one_ended or (has_vacancy and self._has_arrivals) or time.monotonic() > flush_at:
+        flush_at, last = (
+            min(time.monotonic() + _FLUSH_SECONDS, deadline),
+            len(jobs[0].tokens) + _MAX_DECODE_ROUNDS,
+        )
+        while len(jobs[0].tokens) < last:
+            if self._has_guesses(jobs):
+                self._check_guesses(jobs[0])
+            elif self._device:
+                break
+            else:
+                self._decode_on_host(jobs)
+            must_stop = (has_vacancy and self._has_arrivals) or time.monotonic() > flush_at
+            if must_stop or not all(job.is_generating for job in jobs):
                 break
         self._retire_finished()
 
-    def _decode_with_drafts(self, job: Job, deadline: float) -> None:
-        room = min(_MAX_DECODE_ROUNDS + self._most_drafted, job.num_allowed)
-        if not self._make_room({job: room}):
-            return
-        has_vacancy, totals = len(self.running) < self._config.concurrency, self.totals
-        flush_at, last = (
-            min(time.monotonic() + _FLUSH_SECONDS, deadline),
-            len(job.tokens) + _MAX_DECODE_ROUNDS,
-        )
-        while job.is_generating and len(job.tokens) < last:
-            draft = job.drafter.draft(
-                job.tokens, min(self._most_drafted, job.num_allowed - 1), self._pass_cost.share
-            )
-            step, started = Step(job.cache, [job.tokens[-1], *draft], 1 + len(draft)), time.monotonic()
-            logits = self._attempt([job], step.num_logits, partial(self.runner.forward, [step]))
-            if logits is None:
-                return
-            self._pass_cost.record(len(draft), time.monotonic() - started)
-            before = len(job.tokens)
-            try:
-                job.check_draft(draft, logits)
-            except (NonFiniteLogitsError, ApiError) as error:
-                self._fail_sampling(job, error)
-                return
-            added = len(job.tokens) - before
-            totals.generated_tokens += added
-            totals.drafted_tokens += len(draft)
-            totals.accepted_tokens += added - 1
-            if added <= len(draft):
-                self.runner.truncate(job.cache, job.computed)
-            if (has_vacancy and self._has_arrivals) or time.monotonic() > flush_at:
-                break
-        self._retire_finished()
+    def _decode_on_host(self, jobs: Sequence[Job]) -> None:
+        steps, started = [Step(job.cache, job.tokens[-1:], 1) for job in jobs], time.monotonic()
+        if (logits := self._attempt(jobs, len(jobs), partial(self.runner.forward, steps))) is not None:
+            self._record_pass(jobs, started)
+            for job, row in zip(jobs, logits, strict=True):
+                self._add_tokens(job, partial(job.generate, row))
+
+    def _check_guesses(self, job: Job) -> None:
+        drafted, accepted = job.drafted, job.accepted
+        if take := self._attempt([job], self._speculator.most, partial(self._speculator.check, job)):
+            self._add_tokens(job, take)
+        self.totals.drafted_tokens += job.drafted - drafted
+        self.totals.accepted_tokens += job.accepted - accepted
+
+    def _add_tokens(self, job: Job, add: Callable[[], None]) -> None:
+        before = len(job.tokens)
+        try:
+            add()
+        except (NonFiniteLogitsError, ApiError) as error:
+            self._fail_sampling(job, error)
+        self.totals.generated_tokens += len(job.tokens) - before
 
     def _decode_ahead(self, device: SamplingRunner, jobs: Sequence[Job], deadline: float) -> None:
         """Batches of a token a job, until the jobs change. Each is queued before the last one has ended."""
@@ -322,14 +324,15 @@ class Scheduler:
         )
         growth, longest = {job.cache: 1 for job in jobs}, max(len(job.tokens) for job in jobs)
         while pending:
-            following = None
+            following, started = None, time.monotonic()
             must_stop = self._stopped or (has_vacancy and self._has_arrivals) or time.monotonic() > deadline
             goes_on = not must_stop and all(job.num_allowed > 1 and job.is_generating for job in jobs)
-            has_room = goes_on and self.prefixes.make_room(growth, longest)
+            has_room = goes_on and not self._has_guesses(jobs) and self.prefixes.make_room(growth, longest)
             if has_room and not (following := self._attempt(jobs, len(jobs), submit_next)):
                 return
             if not (result := self._attempt(jobs, len(jobs), pending.result)):
                 return
+            self._record_pass(jobs, started)
             for job, draw in zip(jobs, result[1], strict=True):
                 self._accept(job, draw)
             if time.monotonic() > flush_at:
@@ -343,12 +346,8 @@ class Scheduler:
         # The batch that was queued ahead has put its last token in the cache.
         if job.finish_reason or job.error:
             job.computed = len(job.tokens)
-            return
-        try:
-            job.accept(*draw)
-            self.totals.generated_tokens += 1
-        except (NonFiniteLogitsError, ApiError) as error:
-            self._fail_sampling(job, error)
+        else:
+            self._add_tokens(job, partial(job.accept, *draw))
 
     def _make_room(self, growth: Mapping[Job, int]) -> bool:
         """False if the newest job had to pause for it, which outdates the batch."""
@@ -382,8 +381,14 @@ class Scheduler:
 
     def _retire(self, job: Job) -> None:
         self._remove(job)
+        self._note_hits(job)
         job.finish()
         self.prefixes.keep(job.cache, job.tokens[: job.computed], len(job.task.prompt))
+
+    def _note_hits(self, job: Job) -> None:
+        """A fixed placement counts them too seldom to tell one reply's."""
+        if self._config.expert_cache == "on" and (hits := self.runner.expert_hits):
+            job.expert_hits.append(hits)
 
     def _remove(self, job: Job) -> None:
         (self.running if job in self.running else self.paused).remove(job)

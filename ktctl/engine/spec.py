@@ -4,6 +4,7 @@ The planner prices from this and the engine allocates from it, so it imports not
 docs/weight-format.md describes the bytes.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -34,6 +35,9 @@ MAX_CHECKPOINTS = 6
 # Scoring a prompt needs a row of logits for every token; this bounds one batch's.
 SCORED_LOGITS_BYTES = 32 * MIB
 DRAFT_TOKENS = 16  # guessed at a time, at most
+# A cache of a share c of the experts misses 0.6 (1 - c)^3 of one text's: a fit to published hit rates.
+_MISS_SCALE, _MISS_EXPONENT = 0.6, 3
+DEVICE_DRAFT_TOKENS = 7  # with the token before them, what a GPU takes in one pass over the weights
 
 _COLUMN_MULTIPLE = 64
 _HEAD_MULTIPLE = 16
@@ -375,3 +379,9 @@ def _mlp_stacks(method: str, hidden: int, width: int, count: int) -> dict[str, P
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def miss_rate(cached: float, requests: int) -> float:
+    """Many texts at once are taken to come near chance, which has not been measured."""
+    chance, alone = 1 - cached, _MISS_SCALE * (1 - cached) ** _MISS_EXPONENT
+    return chance - (chance - alone) / math.sqrt(requests)

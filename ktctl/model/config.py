@@ -125,6 +125,7 @@ def facts_from_config(
         stream_rank=config.count("hc_lowrank"),
         ngrams=read_ngrams(config),
         ngram_bytes=ngram_bytes,
+        announces_mtp=_mtp_layers(config, family) > 0,
         chunked_attention=config.flag("attention_chunk_size"),
         hidden_act=config.text("hidden_act", "hidden_activation") or "silu",
         rope_type=rope_type(config),
@@ -247,8 +248,6 @@ def _count_parameters(
     dense_mlps = dense_layers and dense_layers * 3 * hidden * _dense_width(config)
     embeddings = hidden * config.size("vocab_size")
 
-    # MiniMax-M2 announces three MTP layers under a key of its own (`num_mtp_modules`), and stores none.
-    mtp_layers = config.count("num_nextn_predict_layers", "mtp_num_hidden_layers", default=family.mtp_layers)
     mtp_layer = routed + shared + router + norms + attention[-1] + hidden * (2 * hidden + 3)
     mtp_layer += 2 * embeddings if family.mtp_embeddings else 0
     return Parameters(
@@ -262,9 +261,14 @@ def _count_parameters(
         + ngram_layers,
         embeddings=embeddings,
         head=0 if config.flag("tie_word_embeddings") else embeddings,
-        unserved=mtp_layers * mtp_layer + _vision_parameters(config),
+        unserved=_mtp_layers(config, family) * mtp_layer + _vision_parameters(config),
         ngram_tables=ngram_tables,
     )
+
+
+def _mtp_layers(config: ConfigReader, family: Family) -> int:
+    """MiniMax-M2 announces three under a key of its own (`num_mtp_modules`), and stores none."""
+    return config.count("num_nextn_predict_layers", "mtp_num_hidden_layers", default=family.mtp_layers)
 
 
 def _vision_parameters(config: ConfigReader) -> int:

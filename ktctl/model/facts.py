@@ -1,7 +1,7 @@
 """What a checkpoint is: its shape, sizes and origin. Plain data, cheap to import."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -253,6 +253,10 @@ class ModelFacts:
     stream_rank: int = 0  # of that mixing, where it is of low rank as in Qwen4
     ngrams: NgramEmbeddings | None = None
     ngram_bytes: int = 0  # the tables' share of the checkpoint
+    packs_ngrams: bool = False  # into integers, as the 4-bit formats do
+    unquantized_dense: int = 0  # of `parameters.dense_layers`, those that the headers show as floats
+    announces_mtp: bool = False  # in its config
+    ends_in_mtp: bool = False  # see `with_mtp_layer`
     chunked_attention: bool = False
     hidden_act: str = "silu"
     rope_type: str = "default"
@@ -262,6 +266,7 @@ class ModelFacts:
     source: Source = Source()
     gguf: tuple[GgufVariant, ...] = ()
     projector: ModelFile | None = None  # an mmproj file beside the GGUFs
+    mtp_file: ModelFile | None = None  # and an `mtp-` file
     # The language model's config.json, with keys that only the top level has. Private to this package.
     config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -282,6 +287,11 @@ class ModelFacts:
     @cached_property
     def moe_layers(self) -> tuple[int, ...]:
         return tuple(index for index, layer in enumerate(self.layers) if layer.moe)
+
+    def with_mtp_layer(self) -> "ModelFacts":
+        """As if it were one more layer, like the last that has attention."""
+        last = next(layer for layer in reversed(self.layers) if layer.attention is not Attention.LINEAR)
+        return replace(self, layers=(*self.layers, replace(last, moe=True)), ends_in_mtp=True)
 
     @property
     def expert_parameters(self) -> int:

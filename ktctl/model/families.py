@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ktctl.model.family import Family, GgufLayout, KTransformersRecipe
+from ktctl.model.gguf_names import DEEPSEEK_V4_TENSORS, GLM5_TENSORS
 
 GENERIC = Family()
 
@@ -54,6 +55,7 @@ DEEPSEEK_V4 = Family(
     ("deepseek_v4",),
     transformers_since="5.27",
     gguf_architecture="deepseek4",
+    gguf=GgufLayout(names=DEEPSEEK_V4_TENSORS),
     options={"swiglu_limit": 10.0},
     layer_defaults={"sliding_window": 128},
     window_switch="sliding_window",
@@ -135,6 +137,8 @@ GLM_MOE_DSA = Family(
 GLM5_NEXT = Family(
     ("glm5_next",),
     transformers_type="glm5_next_text",
+    gguf_architecture="glm5-next",
+    gguf=GgufLayout(names=GLM5_TENSORS),
     transformers_since="5.27",
     options={"swiglu_limit": 10.0},
     layer_defaults={

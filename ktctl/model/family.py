@@ -32,6 +32,7 @@ class GgufLayout:
     config: Mapping[str, Any] = field(default_factory=dict)  # what the file leaves to llama.cpp's code
     paired_rotary_rows: bool = False  # of queries and keys: the two that rotate together are made adjacent
     tiled_value_heads: bool = False  # DeltaNet's are ordered so that head j has key head j % key_heads
+    names: Mapping[str, str] = field(default_factory=dict)  # from `gguf_names.py`, in place of most roles
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,7 @@ class Family:
     expert_tensors: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # two if a layer's are fused
     interleaved_gate_up: bool = False  # the rows of a fused tensor alternate
 
-    # Multi-token prediction (MTP) layers, which are stored but not served.
+    # Multi-token prediction (MTP) layers.
     mtp_layers: int = 0  # where the config gives no number
     mtp_embeddings: bool = False  # each has a copy of the embeddings and the head
 

@@ -7,7 +7,7 @@ from ktctl.model.config import MAX_LAYERS
 from ktctl.model.config_reader import ConfigReader
 from ktctl.model.families import FAMILIES, find_family
 from ktctl.model.gguf_header import GgufHeader
-from ktctl.model.gguf_own_keys import gemma4_keys, qwen4_keys
+from ktctl.model.gguf_own_keys import deepseek4_keys, gemma4_keys, glm5_keys, qwen4_keys
 
 _MODEL_TYPES = {family.gguf_architecture: family.model_types[0] for family in FAMILIES}
 _KEYS = {
@@ -93,6 +93,10 @@ def config_from_gguf(header: GgufHeader, origin: str) -> dict[str, Any]:
         config |= qwen4_keys(ConfigReader(own, origin))
     elif architecture == "gemma4":
         config |= gemma4_keys(header, ConfigReader(own, origin))
+    elif architecture == "deepseek4":
+        config |= deepseek4_keys(stated)
+    elif architecture == "glm5-next":
+        config |= glm5_keys(ConfigReader(own, origin), stated)
     # transformers' default for a missing query rank is not "none".
     return {key: value for key, value in config.items() if value is not None or key == "q_lora_rank"}
 

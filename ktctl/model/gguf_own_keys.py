@@ -1,4 +1,4 @@
-"""The config keys that only Qwen4's or Gemma 4's GGUFs have."""
+"""The config keys that only one family's GGUFs have."""
 
 from typing import Any
 
@@ -6,6 +6,42 @@ from ktctl.model.config_reader import ConfigReader
 from ktctl.model.gguf_header import GgufHeader
 
 GEMMA4_ROTARY_FRACTION = 0.25  # of its global heads. A file has this only in the values of `rope_freqs`
+
+
+def _mixing_keys(stated: ConfigReader) -> dict[str, Any]:
+    return {
+        "hc_mult": stated.size("hyper_connection.count"),
+        "hc_sinkhorn_iters": stated.size("hyper_connection.sinkhorn_iterations"),
+        "hc_eps": stated.number("hyper_connection.epsilon", 1e-6),
+        "swiglu_limit": stated.number("swiglu_clamp_exp", 0) or None,
+        "topk_method": "noaux_tc",
+    }
+
+
+def deepseek4_keys(stated: ConfigReader) -> dict[str, Any]:
+    return _mixing_keys(stated) | {
+        "num_hash_layers": stated.count("hash_layer_count"),
+        "qk_rope_head_dim": stated.size("rope.dimension_count"),
+        "rope_theta": stated.number("rope.freq_base", 1e4),
+        "compress_rope_theta": stated.number("attention.compress_rope_freq_base", 16e4),
+        "mlp_layer_types": None,  # transformers has other words for them
+        "v_head_dim": None,
+    }
+
+
+def glm5_keys(own: ConfigReader, stated: ConfigReader) -> dict[str, Any]:
+    bound = own.values.get("kda.gate_lower_bound")
+    return _mixing_keys(stated) | {
+        "pad_token_id": 0,  # unused, but transformers' default must lie within the vocabulary
+        "index_kpool": stated.size("attention.indexer.kpool"),
+        "index_kpool_always_select_tail": own.flag("attention.indexer.kpool_select_tail", default=True),
+        "linear_attn_config": {
+            "num_heads": stated.size("attention.head_count"),
+            "head_dim": stated.size("kda.head_dim"),
+            "short_conv_kernel_size": stated.size("ssm.conv_kernel"),
+            **({"gate_lower_bound": bound} if isinstance(bound, float) else {}),
+        },
+    }
 
 
 def qwen4_keys(own: ConfigReader) -> dict[str, Any]:

@@ -43,7 +43,7 @@ _RULES = {
     ("kimi-k2",): Splitting(
         (r"\p{Han}+|" + _by_case(_THREE_DIGITS, f"{_ENDING}?", r"\r\n", r"&&[^\p{Han}]"),), whole_words=True
     ),
-    ("deepseek-v3",): Splitting(
+    ("deepseek-v3", "joyai-llm"): Splitting(
         (
             _THREE_DIGITS,
             "[\u4e00-\u9fa5\u3040-\u30ff]+",

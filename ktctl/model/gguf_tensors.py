@@ -47,7 +47,12 @@ _NAMES = {
     "indexer_pooled_norm": ("indexer.k_norm",),
     **{
         f"{role}_mix_{part}": (f"{stem}_{part}",)
-        for role, stem in (("attention", "hc_attn"), ("mlp", "hc_ffn"), ("final", "output_hc"))
+        for role, stem in (
+            ("attention", "hc_attn"),
+            ("mlp", "hc_ffn"),
+            ("final", "output_hc"),
+            ("mtp_final", "nextn.hc_head"),
+        )
         for part in ("norm", "down", "up", "inject")
     },
     **{f"ngram_{part}": (f"ple_{part}",) for part in ("key", "value")},
@@ -74,6 +79,10 @@ _NAMES = {
     "delta_dt_bias": ("ssm_dt.bias",),
     "delta_norm": ("ssm_norm",),
     "delta_output": ("ssm_out",),
+    "mtp_embedding_norm": ("nextn.enorm",),
+    "mtp_hidden_norm": ("nextn.hnorm",),
+    "mtp_projection": ("nextn.eh_proj",),
+    "mtp_final_norm": ("nextn.shared_head_norm",),
     "router": ("ffn_gate_inp",),
     "router_correction": ("exp_probs_b.bias",),
     "shared_router": ("ffn_gate_inp_shexp",),
@@ -130,7 +139,13 @@ def _tensors(model: ModelFacts) -> Mapping[str, GgufTensor]:
 
 def _find_layer(model: ModelFacts, layer: int | None) -> Iterator[tuple[str, GgufSlice]]:
     tensors, prefix = _tensors(model), "" if layer is None else f"blk.{layer}."
-    shapes = _outer_shapes(model) if layer is None else _layer_shapes(model, layer)
+    if named := model.family.gguf and model.family.gguf.names:
+        shapes = _shapes_beside_names(model, layer)
+        for stored, name in named.items():
+            if tensor := tensors.get(prefix + stored):
+                yield name, GgufSlice(prefix + stored, tensor.type, tensor.shape[2::-1])
+    else:
+        shapes = _outer_shapes(model) if layer is None else _layer_shapes(model, layer)
 
     def find(role: str, ending: str) -> GgufSlice | None:
         stems: dict[str, tuple[str, ...]] = dict.fromkeys(_NAMES[role], (role,))
@@ -170,6 +185,22 @@ def _slice(model: ModelFacts, name: str, parts: list[Shape], index: int, axis: i
     return GgufSlice(name, tensors[name].type, parts[index], first, scale if is_scaled else None)
 
 
+def _shapes_beside_names(model: ModelFacts, layer: int | None) -> dict[str, Shape]:
+    """A name stands for its own role, and transformers checks its shape."""
+    hidden, experts, table = model.hidden_size, model.num_experts, (model.vocab_size, model.hidden_size)
+    if layer is None:
+        return {"embeddings": table, "final_norm": (hidden,)} | (
+            {"head": table} if model.parameters.head else {}
+        )
+    shapes: dict[str, Shape] = {}
+    if model.latent and model.layers[layer].attention is not Attention.LINEAR:
+        latent = _latent_shapes(model, is_split=True, has_indexer=False)
+        shapes = {role: latent[role] for role in ("key_b", "value_b")}
+    if model.layers[layer].moe:
+        shapes |= {"router": (experts, hidden)} | _mlp_shapes("expert_", hidden, model.expert_width, experts)
+    return shapes
+
+
 def _outer_shapes(model: ModelFacts) -> dict[str, Shape]:
     table = model.vocab_size, model.hidden_size
     shapes: dict[str, Shape] = {"embeddings": table, **_norm_shapes(model, "final")}
@@ -187,7 +218,7 @@ def _norm_shapes(model: ModelFacts, role: str) -> dict[str, Shape]:
         return {f"{role}_norm": (model.hidden_size,)}
     width = model.residual_streams * model.hidden_size
     parts: dict[str, Shape] = {"norm": (width,), "down": (rank, width), "up": (width, rank)}
-    parts |= {} if role == "final" else {"inject": (model.residual_streams, width)}
+    parts |= {} if role.endswith("final") else {"inject": (model.residual_streams, width)}
     return {f"{role}_mix_{part}": shape for part, shape in parts.items()}
 
 
@@ -234,6 +265,10 @@ def _layer_shapes(model: ModelFacts, layer: int) -> dict[str, Shape]:
         shapes |= _latent_shapes(model, has("key_b"), has("indexer_key"))
     else:
         shapes |= _grouped_query_shapes(model, _heads(model, layer))
+    if model.ends_in_mtp and layer == model.num_layers - 1:
+        shapes |= {"mtp_embedding_norm": (hidden,), "mtp_hidden_norm": (model.residual_streams * hidden,)}
+        shapes |= _norm_shapes(model, "mtp_final")
+        shapes["mtp_projection"] = hidden, 2 * hidden
     if not model.layers[layer].moe:
         return shapes | _mlp_shapes("", hidden, model.dense_width)
     shapes |= {"router": (experts, hidden)} | _mlp_shapes("expert_", hidden, model.expert_width, experts)

@@ -101,6 +101,18 @@ def projector_name(names: Iterable[str]) -> str | None:
     )
 
 
+def mtp_name(names: Iterable[str], model: str) -> str | None:
+    """Of the `mtp-` files that are named after the GGUF `model`, the one nearest to 4 bits."""
+    bits = {}
+    for name in names:
+        match = re.fullmatch(
+            r"mtp-(.+?)[-.](?:UD-)?[A-Z]+(\d+)\w*\.gguf", PurePosixPath(name).name, re.IGNORECASE
+        )
+        if match and PurePosixPath(model).name.lower().startswith(match[1].lower()):
+            bits[name] = int(match[2])
+    return min(bits, key=lambda name: (abs(bits[name] - 4), name), default=None)
+
+
 def _one_of_each_series(names: Iterable[str]) -> Iterable[str]:
     return {_NUMBERED.sub(r"\1\3", name): name for name in names}.values()
 

@@ -15,6 +15,7 @@ from ktctl.model.layout import (
     all_splits,
     checkpoint_identity,
     gguf_series,
+    mtp_name,
     projector_name,
     shard_names,
     support_names,
@@ -101,9 +102,12 @@ def _describe_gguf(path: Path, folder: Path, series: list[list[str]], gguf_type:
     damaged = {names for names, error in errors.items() if not isinstance(error, SideFileError)}
     whole = (name for names in series if tuple(names) not in damaged for name in names)
     source = Source(str(path), folder, identity=checkpoint_identity(folder, whole))
-    projector = projector_name(each.name for each in folder.glob("*.gguf"))
-    file = _files(folder, [projector])[0] if projector else None
-    return replace(summaries[chosen].facts(source), gguf=tuple(summaries), projector=file)
+    beside = [each.name for each in folder.glob("*.gguf")]
+    projector, mtp = (
+        _files(folder, [name])[0] if name else None
+        for name in (projector_name(beside), mtp_name(beside, chosen.files[0].name))
+    )
+    return replace(summaries[chosen].facts(source), gguf=tuple(summaries), projector=projector, mtp_file=mtp)
 
 
 def _readable_variants(

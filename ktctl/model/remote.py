@@ -16,6 +16,7 @@ from ktctl.model.layout import (
     INDEX,
     checked_name,
     gguf_series,
+    mtp_name,
     projector_name,
     shard_names,
     support_names,
@@ -59,8 +60,9 @@ def describe_repo(
     if variants:
         from_config = partial(_from_config, listing, source) if CONFIG in listing.entries else None
         facts = describe_variants(listing, source, variants, gguf_type, from_config)
-        projector = projector_name(listing.entries)
-        return replace(facts, projector=model_file(listing, projector)) if projector else facts
+        names = projector_name(listing.entries), mtp_name(listing.entries, variants[0].files[0].name)
+        projector, mtp = (model_file(listing, name) if name else None for name in names)
+        return replace(facts, projector=projector, mtp_file=mtp)
     if gguf_series(listing.entries):
         raise KtctlError(SIDE_FILE.finding(f"{repo} has only files that go beside a model."))
     return _describe_checkpoint(listing, source)

@@ -1,5 +1,6 @@
 """The usual names of a checkpoint's tensors, by role. A family's record adds its own."""
 
+import re
 from collections.abc import Iterator
 
 from ktctl.model.family import Family
@@ -7,7 +8,7 @@ from ktctl.model.family import Family
 
 def _hyper_connection(role: str, module: str) -> dict[str, str]:
     parts = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
-    parts |= {} if role == "final" else {"inject": "block_inject_weight"}
+    parts |= {} if role.endswith("final") else {"inject": "block_inject_weight"}
     return {f"{role}_mix_{part}": f"{module}.{name}.weight" for part, name in parts.items()}
 
 
@@ -88,7 +89,28 @@ LAYER_TENSORS = {
     "shared_up": "mlp.shared_experts.up_proj.weight",
     "shared_down": "mlp.shared_experts.down_proj.weight",
     "shared_router": "mlp.shared_expert_gate.weight",  # one row, whose sigmoid scales the shared expert
+    # An MTP layer, which follows the model's own.
+    "mtp_embedding_norm": "enorm.weight",
+    "mtp_hidden_norm": "hnorm.weight",
+    "mtp_projection": "eh_proj.weight",
+    "mtp_final_norm": "shared_head.norm.weight",
+    "mtp_from_embedding": "fc_embedding.weight",
+    "mtp_from_hidden": "fc_hidden.weight",
+    **_hyper_connection("mtp_final", "hyper_connection_mixer"),
 }
+_QWEN_MTP_NAMES = {
+    "pre_fc_norm_embedding.weight": LAYER_TENSORS["mtp_embedding_norm"],
+    "pre_fc_norm_hidden.weight": LAYER_TENSORS["mtp_hidden_norm"],
+    "norm.weight": LAYER_TENSORS["mtp_final_norm"],
+}
+
+
+def mtp_as_layer(name: str, layer: int) -> str:
+    """The name of one of Qwen's `mtp.` tensors as GLM and DeepSeek would have it. Others stay as they are."""
+    if not (match := re.fullmatch(r"(?:model\.)?mtp\.(?:layers\.0\.)?(.+)", name)):
+        return name
+    own = _QWEN_MTP_NAMES.get(match[1]) or re.sub(r"^fc\.", "eh_proj.", match[1])
+    return f"model.layers.{layer}.{own}"
 
 
 def layer_tensor_names(family: Family, layer: int, role: str) -> Iterator[str]:

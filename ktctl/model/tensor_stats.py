@@ -92,6 +92,12 @@ def refine(facts: ModelFacts, stats: TensorStats) -> ModelFacts:
             count * round(_FLOATS.get(dtype, FP8_TENSOR).bits / 8)
             for dtype, count in elements["ngram_tables"].items()
         ),
+        packs_ngrams=not _VALUES_PER_ELEMENT.keys().isdisjoint(elements["ngram_tables"]),
+        unquantized_dense=sum(
+            elements[role][dtype]
+            for role in ("attention", "shared_experts", "other_dense")
+            for dtype in _FLOATS
+        ),
         expert_precision=_as_stored(
             facts.expert_precision, elements["routed_experts"], facts.expert_precision
         ),

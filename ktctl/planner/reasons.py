@@ -1,6 +1,7 @@
 """A sentence on why each value of a plan is what it is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 
 from ktctl.machine.cpulist import format_cpulist
@@ -9,7 +10,7 @@ from ktctl.planner.candidate import Candidate
 from ktctl.planner.solver import Solver
 from ktctl.profile import DEFAULT_CONTEXT
 from ktctl.profile.placement import KEYS, WEIGHT_KEYS
-from ktctl.units import format_bytes
+from ktctl.units import GIB, format_bytes
 
 _PINNED = "Pinned in the profile."
 _LOCKED = "From the lock file; `ktctl up --update` plans afresh."
@@ -166,6 +167,18 @@ def why_no_gpu(solver: Solver, chosen: Candidate) -> str:
     return next((cause.message for cause in short), "It would not make this model faster.")
 
 
+def _another_gib(chosen: Candidate) -> str:
+    placement, timing, model = chosen.placement, chosen.timing, chosen.inputs.model
+    each = model.parameters.routed_experts * chosen.method.gpu_expert_bytes / model.num_experts
+    more = max(1, round(GIB / each))
+    larger = replace(timing, placement=replace(placement, gpu_experts=placement.gpu_experts + more))
+    gain = (timing.decode_seconds() / larger.decode_seconds() - 1) * GIB / (more * each)
+    return (
+        f"About {timing.hit_rate():.0%} of a token's experts will be there; "
+        f"another GiB of VRAM would decode {gain:.0%} faster."
+    )
+
+
 def _gpu_keys(solver: Solver, chosen: Candidate) -> dict[str, str]:
     mode, placement, model = chosen.choices, chosen.placement, chosen.inputs.model
     if not placement.on_gpu:
@@ -180,6 +193,8 @@ def _gpu_keys(solver: Solver, chosen: Candidate) -> dict[str, str]:
             if count == most
             else f"Of {most}, at {each} each, what fits beside the dense layers, the KV cache and buffers."
         )
+        if (placement.expert_cache, mode.gpu_fill) == ("on", "gpu_experts") and count < most:
+            reasons[mode.gpu_fill] += f" {_another_gib(chosen)}"
     if len(chosen.inputs.share.gpus) == 1:
         reasons["tensor_parallel"] = "There is one GPU to use."
     elif len(mode.tensor_parallel) > 1:

@@ -3,6 +3,7 @@
 `find_feasible` tries only those that take the least memory. `refine` then spends spare memory on speed.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -118,6 +119,14 @@ class Search:
     def _fill(self) -> str | None:
         return None if self.choices.gpu_fill in self.pins else self.choices.gpu_fill
 
+    @property
+    def _least_fill(self) -> int:
+        return int(self.choices.least_fill + (self.pins.get("resident_experts") or 0))
+
+    @property
+    def _chooses_resident(self) -> bool:
+        return "resident_experts" in self.choices.offers and "resident_experts" not in self.pins
+
     def _values(self, key: str, offered: Sequence[Any]) -> Sequence[Any]:
         return (self.pins[key],) if key in self.pins else offered
 
@@ -155,7 +164,9 @@ class Search:
                 pools, subproblem.backend.threads(subproblem.inputs, pools, placement.on_gpu)
             )
         if self._fill:
-            changes.setdefault(self._fill, self.choices.least_fill)
+            changes.setdefault(self._fill, self._least_fill)
+        if self._chooses_resident:
+            changes.setdefault("resident_experts", 0)
         return replace(placement, **changes)
 
     def _candidate(self, placement: Placement) -> Candidate:
@@ -188,6 +199,21 @@ class Search:
         return min(other, candidate, key=lambda each: each.distance)
 
     def _fill_gpus(self, empty: Candidate) -> Candidate:
+        full = self._with_most_experts(empty)
+        return self._with_fewest_resident(full) if self._chooses_resident and full.shortfall else full
+
+    def _with_fewest_resident(self, full: Candidate) -> Candidate:
+        """As many of a cache's experts stay in it for good as RAM has no room for."""
+
+        def keeping(count: int) -> Candidate:
+            return self._candidate(replace(full.placement, resident_experts=count))
+
+        counts = range(max(1, full.placement.gpu_experts - self.choices.least_fill + 1))
+        if (least := keeping(counts[-1])).shortfall:
+            return least
+        return keeping(bisect_left(counts, True, key=lambda count: not keeping(count).shortfall))
+
+    def _with_most_experts(self, empty: Candidate) -> Candidate:
         """As many experts on the GPUs as fit, unless that breaks a rule."""
         key, inputs = self._fill, self.subproblem.inputs
         room = vram_headroom(inputs, empty.memory)
@@ -197,7 +223,7 @@ class Search:
         most = experts if key == "gpu_experts" else layers
         unit = inputs.model.parameters.routed_experts * self.method.gpu_expert_bytes / most
         # Sizes are close to linear, so the first guess and its neighbour usually end the bisection.
-        low = self.choices.least_fill
+        low = self._least_fill
         best, high, guess, guesses = empty, most, low + int(sum(room) / unit), 0
         while low < high:
             count = min(max(guess, low + 1), high) if guesses < 3 else (low + high + 1) // 2

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ktctl.backends.choices import Method, usual_tokens
-from ktctl.backends.speed import SpeedConstants, miss_rate
+from ktctl.backends.speed import SpeedConstants
+from ktctl.engine.spec import miss_rate
 from ktctl.model import Attention, ModelFacts
 from ktctl.planner.rates import GIGA, CpuRates, GpuRates
 from ktctl.profile.placement import Placement
@@ -20,7 +21,7 @@ _ALL_REDUCE_US = 40  # for each layer that GPUs share
 _SHARED_HOST_EXPONENT = 0.55  # N GPUs stream from one RAM at N to this power times the rate of one
 _KNEE = 3  # how sharply the slower of cores and memory takes over
 _CACHED_BATCH = 32  # larger batches leave an expert cache as it is
-_CACHE_LAYER_US = 10  # the host decides on each layer's misses
+_HANDOVER_BYTES = 8  # a float32 to the CPU, and one back
 # Published figures: how often an MTP draft is accepted, by position, and the new experts that each brings.
 _FIRST_ACCEPTED, _NEXT_ACCEPTED, _NEW_EXPERTS = 0.7, 0.66, 0.6
 _DRAFT_LAYERS = 10  # a draft is one layer and the head, but a launch and a sampling of its own
@@ -106,7 +107,19 @@ class Timing:
 
     def decode_seconds(self, depth: int = DECODE_DEPTH, requests: int = 1) -> float:
         """For one token of each request, with `depth` tokens before it. N-gram drafts depend on the text."""
-        drafts = (self.placement.draft_tokens or 0) if self.placement.draft == "mtp" else 0
+        most = (self.placement.draft_tokens or 0) if self.placement.draft == "mtp" else 0
+        counts = range(1 + most * (requests == 1)) if self.constants.adapts_drafts else [most]
+        return min(self._drafting_seconds(depth, requests, drafts) for drafts in counts)
+
+    def hit_rate(self, requests: int = 1) -> float:
+        """Of the expert cache. The experts that stay in it for good are taken to be hit by chance."""
+        experts, resident = self.shape.model.num_experts, self.placement.resident_experts or 0
+        if self.placement.gpu_experts >= experts:
+            return 1
+        cached = max(0, self.placement.gpu_experts - resident) / (experts - resident)
+        return 1 - (1 - resident / experts) * miss_rate(cached, requests)
+
+    def _drafting_seconds(self, depth: int, requests: int, drafts: int) -> float:
         tokens = requests * (1 + drafts)
         step = self._pass_seconds(Batch(tokens, depth, requests, requests * (1 + _NEW_EXPERTS * drafts)))
         accepted = sum(_FIRST_ACCEPTED * _NEXT_ACCEPTED**position for position in range(drafts))
@@ -150,6 +163,7 @@ class Timing:
         in_each_layer = min(1, placement.gpu_experts / model.num_experts)
         on_cpu = (1 - whole_layers) * (1 - in_each_layer)
         layer_us = self.constants.gpu_layer_us + _ALL_REDUCE_US * (placement.tensor_parallel > 1)
+        layer_us += self.constants.gpu_token_us * (tokens - 1) * (not batch.is_prompt)
         seconds = self._gpu_seconds(dense_bytes, dense_flops + attention_flops) + on_gpu(whole_layers)
         linear_us = (model.num_layers - shape.windows.total()) * self.constants.linear_layer_us
         seconds += (
@@ -157,7 +171,7 @@ class Timing:
         ) * _MICRO * self._slowdown + self._exchange_seconds(tokens)
         launches = model.num_layers * self.constants.prefill_layer_us * _MICRO * batch.is_prompt
         if placement.expert_cache == "on" and tokens <= _CACHED_BATCH:
-            missed = miss_rate(in_each_layer, batch.requests)
+            missed = 1 - self.hit_rate(batch.requests)
             return (
                 seconds + on_gpu(1) + self._miss_seconds(missed * expert_bytes, missed * expert_flops, tokens)
             )
@@ -165,6 +179,10 @@ class Timing:
             overlapped = seconds * self.constants.streams_throughout
             experts = launches + on_gpu(1 - whole_layers)
             return seconds + max(self._stream_seconds(on_cpu * expert_bytes) - overlapped, experts)
+        if placement.expert_cache == "on" and self.constants.balances_misses:
+            handover = self._stream_seconds(shape.moe_layers * tokens * model.hidden_size * _HANDOVER_BYTES)
+            misses = self._miss_seconds(on_cpu * expert_bytes, on_cpu * expert_flops, tokens)
+            return seconds + launches + on_gpu(1) + handover + misses
         if placement.expert_cache == "on":  # a large batch that is not streamed passes the cache by
             on_cpu, in_each_layer = 1, 0
         synchronizing = shape.moe_layers * (1 - whole_layers) * self.constants.cpu_layer_us * _MICRO
@@ -177,10 +195,17 @@ class Timing:
     def _miss_seconds(self, size: float, flops: float, tokens: int) -> float:
         """The CPU computes its share of a cache's misses while the others are copied in."""
         constants, share = self.constants, self.constants.cache_cpu_share
+        if constants.balances_misses:
+            copying, computing = self._stream_seconds(size), self._cpu_seconds(size, flops, tokens)
+            both = max(size and copying * computing / (copying + computing), size / self.cpu.memory_bytes_s)
+            return both + self.shape.moe_layers * constants.cache_layer_us * _MICRO
         both = max(
             self._stream_seconds((1 - share) * size), self._cpu_seconds(share * size, share * flops, tokens)
         )
-        return both + self.shape.moe_layers * (constants.cpu_layer_us if share else _CACHE_LAYER_US) * _MICRO
+        return (
+            both
+            + self.shape.moe_layers * (constants.cpu_layer_us if share else constants.cache_layer_us) * _MICRO
+        )
 
     def _cpu_seconds(self, size: float, flops: float, tokens: int) -> float:
         cpu, constants = self.cpu, self.constants
@@ -201,7 +226,11 @@ class Timing:
         constants, in_int8 = self.constants, self.method.arithmetic == "int8"
         bf16_gain = constants.amd_bf16_gain if self.cpu.has_fast_bf16 else 1
         vector = constants.int8_gflops if in_int8 else constants.float_gflops * bf16_gain
-        tiles = constants.amx_int8_gflops if in_int8 else constants.amx_float_gflops
+        tiles = (
+            constants.amx_int8_gflops
+            if in_int8 and not self.method.float_tiles
+            else constants.amx_float_gflops
+        )
         return self._vector_flops * max(vector, tiles if self.cpu.has_amx and self.method.amx else 0)
 
     @property

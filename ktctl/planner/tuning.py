@@ -7,7 +7,7 @@ from typing import Any
 from ktctl.planner.candidate import Candidate
 from ktctl.planner.checks import in_order
 from ktctl.planner.plan import Plan
-from ktctl.planner.search import searches
+from ktctl.planner.search import Search, searches
 from ktctl.profile.placement import KEYS
 
 _THREAD_SHARES = (1, 0.75, 0.5)
@@ -31,17 +31,23 @@ def neighbours(plan: Plan) -> list[Plan]:
 
 
 def _steps(start: Candidate) -> Iterator[Candidate]:
-    """Each key changed alone, then with GPU experts placed anew, and the planner's own choice."""
+    """Each key changed alone, then with GPU experts placed anew, and the planner's choice in each mode."""
     placement = start.placement
     kept = {name: getattr(placement, name) for name, key in KEYS.items() if not key.tuned}
     subproblem = replace(start.subproblem, pins={**kept, "on_gpu": placement.on_gpu})
-    search = searches(subproblem, start.method, placement.context)[0]
-    yield search.refine(search.find_feasible())
+    modes = searches(subproblem, start.method, placement.context)
+    yield from (mode.refine(mode.find_feasible()) for mode in modes)
+    search = next((mode for mode in modes if _is_mode_of(mode, start)), modes[0])
     for changes in _changes(start):
         yield Candidate(subproblem, start.method, start.choices, replace(placement, **changes))
         if search.choices.gpu_fill not in changes and "threads" not in changes:
             yield search.filled(replace(placement, **changes))
     yield search.filled(placement)
+
+
+def _is_mode_of(search: Search, start: Candidate) -> bool:
+    cache = search.choices.offers.get("expert_cache")
+    return not cache or start.placement.expert_cache in cache.values
 
 
 def _changes(start: Candidate) -> Iterator[dict[str, Any]]:
@@ -61,6 +67,6 @@ def _changes(start: Candidate) -> Iterator[dict[str, Any]]:
         if threshold <= placement.chunk_size:
             yield {"gpu_prefill_threshold": threshold}
     for key, offer in choices.offers.items():
-        yield from ({key: value} for value in offer.values if KEYS[key].tuned)
+        yield from ({key: value} for value in offer.values if KEYS[key].tuned and offer.by_speed)
     if choices.gpu_fill:
         yield {choices.gpu_fill: getattr(placement, choices.gpu_fill) // 2}

@@ -17,7 +17,9 @@ Gpus = Annotated[int, Field(ge=1, le=64), COUNTED]
 Threshold = Annotated[Count | None, OFF]
 Drafts = Annotated[int, Field(ge=1, le=64), COUNTED]
 
-_DRAFTS = "the bundled backend's native runner, and llama.cpp in a build that has --spec-type"
+_DRAFTS = (
+    "the bundled backend's native runner and fused layers, and llama.cpp in a build that has --spec-type"
+)
 
 # Tools that rewrite YAML turn `on` and `off` into booleans.
 _SWITCH = Spelling(
@@ -107,7 +109,18 @@ class Placement:
             Annotated[Literal["on", "off"], _SWITCH],
             "Whether VRAM keeps the experts that were used last. When on, gpu_experts is the cache's size.",
             needs_gpu=True,
-            applies_to="llama.cpp on a GPU, in a build that has --moe-cache-mib",
+            tuned=True,
+            applies_to="the bundled backend on a GPU, and llama.cpp in a build that has --moe-cache-mib",
+        ),
+    ] = None
+    resident_experts: Annotated[
+        int | None,
+        Key(
+            Count,
+            "Of gpu_experts, those that stay in the cache for good, and so need no RAM.",
+            needs_gpu=True,
+            tuned=True,
+            applies_to="the bundled backend's expert cache",
         ),
     ] = None
     draft: Annotated[
@@ -115,6 +128,7 @@ class Placement:
         Key(
             Annotated[Literal["off", "ngram", "mtp"], _SWITCH],
             "Where guesses of the next tokens come from: off, ngram (the text so far) or mtp (the model).",
+            tuned=True,
             applies_to=_DRAFTS,
         ),
     ] = None

@@ -14,7 +14,7 @@ from ktctl.model.facts import NgramEmbeddings
 from ktctl.model.layout import plain_tensor_name, shard_names
 from ktctl.model.rules import MISSING_FILE
 from ktctl.model.safetensors import TensorInfo, read_header
-from ktctl.model.tensor_names import MODEL_TENSORS, bias_name, layer_tensor_names
+from ktctl.model.tensor_names import MODEL_TENSORS, bias_name, layer_tensor_names, mtp_as_layer
 from ktctl.weights import four_bit, matrices
 from ktctl.weights.experts import Expert, FusedExperts, SeparateExperts, find_experts
 from ktctl.weights.matrices import Floats, Matrix
@@ -49,6 +49,15 @@ class Checkpoint:
     @property
     def names(self) -> KeysView[str]:
         return self._tensors.keys()
+
+    def with_mtp_layer(self, file: Path | None = None) -> "Checkpoint":
+        """The same weights, with the MTP layer as one more layer. Only a GGUF takes that from a `file`."""
+        longer = Checkpoint(self.folder)
+        longer.facts = self.facts.with_mtp_layer()
+        longer._tensors = {
+            mtp_as_layer(name, self.facts.num_layers): at for name, at in self._tensors.items()
+        }
+        return longer
 
     def layer_tensor(self, layer: int, role: str) -> str | None:
         """The name of a layer's tensor, if the checkpoint has it. `tensor_names` lists the roles."""

@@ -46,8 +46,8 @@ def download_gguf(facts: ModelFacts, variant: GgufVariant, progress: Progress) -
     return _checked(_fetch(facts.source, (), variant.files, variant.bytes, progress) / variant.files[0].name)
 
 
-def download_projector(facts: ModelFacts, progress: Progress) -> None:
-    if file := facts.projector:
+def download_side_file(facts: ModelFacts, file: ModelFile | None, progress: Progress) -> None:
+    if file:
         _fetch(facts.source, (), [file], file.size or 0, progress)
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import KeysView
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,17 @@ class GgufCheckpoint(Checkpoint):
     def names(self) -> KeysView[str]:
         return self._roles.keys()
 
+    def with_mtp_layer(self, file: Path | None = None) -> "GgufCheckpoint":
+        longer, variant = GgufCheckpoint(self.folder), self.facts.gguf[0]
+        for split, header in (read_headers(file) if file else {}).items():
+            longer._stored = {name: (split, each) for name, each in header.tensors.items()} | longer._stored
+        assert variant.contents
+        contents = replace(
+            variant.contents, tensors={name: each for name, (_, each) in longer._stored.items()}
+        )
+        longer.facts = replace(self.facts.with_mtp_layer(), gguf=(replace(variant, contents=contents),))
+        return longer
+
     def read(self, name: str) -> Floats:
         layer, role = self._role(name)
         if not (found := self._slices[layer].get(role)):
@@ -58,7 +70,7 @@ class GgufCheckpoint(Checkpoint):
         values = self._floats(found)
         if (order := self._row_order(role, len(values))) is not None:
             values = values[order]
-        if role == "delta_a_log":  # stored as -exp(A_log)
+        if role == "delta_a_log" or role.endswith(".A_log"):  # stored as -exp(A_log)
             with np.errstate(divide="ignore", invalid="ignore"):
                 return np.log(-values)
         if role.endswith("_norm") and role != "delta_norm":  # stored with the offset added
@@ -111,11 +123,15 @@ class GgufCheckpoint(Checkpoint):
     def _roles(self) -> dict[str, tuple[int | None, str]]:
         """By the name in a checkpoint, with those of matrices that the converter takes apart."""
         roles: dict[str, tuple[int | None, str]] = {}
+        named = set(self.facts.family.gguf.names.values()) if self.facts.family.gguf else set()
         for layer, slices in self._slices.items():
             own = [role for role in slices if not role.startswith(("expert_", "ngram_table", "rope_"))]
             own += ["indexer_input"] * ("indexer_query" in slices)
             own += ["kv_b"] * ("key_b" in slices) + ["delta_qkvz"] * ("delta_ba" in slices)
             for role in own:
+                if role in named:
+                    roles[role if layer is None else f"model.layers.{layer}.{role}"] = layer, role
+                    continue
                 names = layer_tensor_names(self.facts.family, layer or 0, role)
                 roles[MODEL_TENSORS[role] if layer is None else next(names)] = layer, role
         return roles

@@ -80,7 +80,7 @@ class GgufMatrix(Matrix):
 
     def _values(self, start: int, stop: int) -> NDArray[Any]:
         rows = self._data[start:stop]
-        if self._type in ("F32", "F16", "BF16"):
+        if self._type in ("F32", "F16", "BF16", "I32"):
             return rows.view(dtype_of(self._type))
         if not len(rows):
             return np.empty((0, self.shape[1]), np.float32)

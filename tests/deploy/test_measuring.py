@@ -1,6 +1,7 @@
 """`bench`, `tune` and the soak script, on a tiny model in the real engine. No clock decides a result."""
 
 import json
+import re
 import runpy
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 
 from ktctl.deploy import bench, hill_climb
 from ktctl.deploy.bench import Meter
+from ktctl.deploy.metrics import Metrics, read_metrics
+from ktctl.deploy.reply import Reply
 from ktctl.deploy.server import find_ready_server
 from ktctl.planner import neighbours
 from tests.support.checkpoints import write_checkpoint
@@ -38,6 +41,20 @@ def set_rates(monkeypatch, tok_s):
         return replace(measure(meter, *sizes), prefill_tok_s=rate, decode_tok_s=rate)
 
     monkeypatch.setattr(Meter, "measure", measure_at_that_rate)
+
+
+def test_status_and_bench_show_the_hit_rate_and_the_accepted_drafts(profile, monkeypatch):
+    assert ktctl("up", profile, "-d").status == 0
+    totals = {"expert_hits": 9, "expert_lookups": 10, "drafted_tokens": 4, "accepted_tokens": 3}
+    assert read_metrics(find_ready_server("tiny")).totals.keys() >= {"drafted_tokens", "accepted_tokens"}
+    monkeypatch.setattr("ktctl.deploy.status.read_metrics", lambda _: Metrics(totals))
+    assert "tiny: 90% of experts were in VRAM, and 75% of drafts were accepted." in ktctl("status").stdout
+    count, timings = Reply._count, {"expert_hit_rate": 0.5, "draft_n": 8, "draft_n_accepted": 2}
+    monkeypatch.setattr(Reply, "_count", lambda reply, chunk: count(reply, {**chunk, "timings": timings}))
+    options = "tiny", "--runs", 1, "-p", 32, "-n", 8
+    measured = ktctl("bench", *options, "--json").json["rows"][0]["measured"]
+    assert (measured["expert_hit_rate"], measured["draft_acceptance"]) == (0.5, 0.25)
+    assert re.search(r"50% +25%", ktctl("bench", *options).stdout)
 
 
 def test_bench_measures_each_length_beside_the_prediction(profile, monkeypatch):

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktctl.engine.drafting import NgramDrafter, PassCost
+from ktctl.engine.drafting import MtpDrafter, NgramDrafter, PassCost
 from ktctl.engine.job import Job, Task
 from ktctl.engine.sampling import Sampling
 from tests.engine.test_scheduler import TOKENIZER, Bench
@@ -16,13 +18,17 @@ def favour_the_phrase(tokens, logits):
     logits[PHRASE[len(tokens) % len(PHRASE)]] += 4 if chr(PHRASE[len(tokens) % len(PHRASE)]).isalpha() else 16
 
 
+def fix_cost(scheduler, share):
+    """The tests must not depend on the clock."""
+    scheduler._speculator.cost = SimpleNamespace(record=lambda *_: None, share=share, is_stale=False)
+
+
 def run(draft, sampling, max_tokens=100, chunk_size=64, draft_tokens=16, **task):
     bench = Bench(
         context=2 * len(PHRASE) + max_tokens, chunk_size=chunk_size, draft=draft, draft_tokens=draft_tokens
     )
     bench.runner.spoil, pieces = favour_the_phrase, []
-    bench.scheduler._pass_cost.record = lambda *_: None  # the tests must not depend on the clock
-    bench.scheduler._pass_cost.share = 0.05
+    fix_cost(bench.scheduler, 0.05)
     job = Job(
         Task(2 * PHRASE, max_tokens, sampling, **task), TOKENIZER, lambda _, new, __: pieces.extend(new)
     )
@@ -83,5 +89,20 @@ def test_the_length_follows_what_a_guess_costs(each, count):
     assert len(NgramDrafter().draft(2 * PHRASE, 16, cost.share)) in count
 
 
+@pytest.mark.parametrize(
+    ("acceptance", "cost", "least"), [(0, 0.4, 0.97), (0.3, 0.4, 0.97), (0.6, 1.2, 0.97), (0.8, 0.25, 1.5)]
+)
+def test_asking_the_mtp_layer_gains_where_it_can_and_costs_little_elsewhere(acceptance, cost, least):
+    drafter, measured, random = MtpDrafter(), PassCost(), np.random.default_rng(0)
+    tokens = seconds = 0
+    while tokens < 2000:
+        count = drafter.count(0 if measured.is_stale else 7, measured.share)
+        accepted = int((random.random(count) < acceptance).cumprod().sum())
+        measured.record(count, 1 + cost * count)
+        drafter.record(count, accepted)
+        tokens, seconds = tokens + 1 + accepted, seconds + 1 + cost * count
+    assert tokens / seconds > least
+
+
 def test_a_benchmark_is_not_drafted_for():
-    assert run("ngram", Sampling(temperature=0), may_draft=False)[1].drafted == 0
+    assert run("ngram", Sampling(temperature=0), ngram_drafts=False)[1].drafted == 0

@@ -40,7 +40,7 @@ def test_the_json_has_every_field_accepted_or_refused(plan, profile, status):
     assert document["placement"].keys() == {
         *("method", "threads", "threadpools", "gpu_experts", "gpu_expert_layers", "chunk_size"),
         *("tensor_parallel", "gpu_prefill_threshold", "kv_cache", "dense_method"),
-        *("kv_tokens", "cache_ram_mib", "expert_cache", "draft", "draft_tokens"),
+        *("kv_tokens", "cache_ram_mib", "expert_cache", "resident_experts", "draft", "draft_tokens"),
     }
     assert document["model"].keys() == {"parameters", "active_parameters", "kv_bytes_per_token"}
     assert {"decode_tok_s", "prefill_tok_s", "decode_range", "prefill_range"} <= document["speed"].keys()

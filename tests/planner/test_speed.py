@@ -80,7 +80,7 @@ def test_two_threads_on_each_cpu_read_at_half_the_rate():
     ("backend", "pins", "share"),
     [
         ("bundled", {"method": "int4"}, 1),
-        ("bundled", {"gpu_experts": EXPERTS // 2}, 1 / 2),
+        ("bundled", {"gpu_experts": EXPERTS // 2, "expert_cache": "off"}, 1 / 2),
         ("llama.cpp", {"gpu_expert_layers": LAYERS // 4}, 3 / 4),
     ],
 )

@@ -10,6 +10,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 #define rintf __builtin_rintf
@@ -143,7 +144,9 @@ template <class T>
 T __ldcv(const T* address) { return __sync_synchronize(), *address; }
 
 template <class T>
-T atomicAdd(T* address, int value) { return (*address += value) - value; }
+T atomicAdd(T* address, long long value) { return __atomic_fetch_add(address, value, __ATOMIC_SEQ_CST); }
+
+inline int atomicExch(int* address, int value) { return __atomic_exchange_n(address, value, __ATOMIC_SEQ_CST); }
 
 template <class T>
 T __shfl_sync(unsigned, T value, unsigned lane) { return emulator::gather(value)(lane); }

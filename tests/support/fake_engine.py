@@ -173,11 +173,11 @@ class Served:
 
 
 @contextmanager
-def serving(folder, *, api_key=None, may_load=None, recurrent=False, **settings):
+def serving(folder, *, api_key=None, may_load=None, recurrent=False, runner=None, **settings):
     from ktctl.engine.server.server import HttpServer
 
     config = EngineConfig(model=folder, weights=folder, served_name="fake", **settings)
-    runner = FakeRunner(config, recurrent)
+    is_fake, runner = not runner, runner or FakeRunner(config, recurrent)
 
     def load(_):
         if may_load:
@@ -205,7 +205,7 @@ def serving(folder, *, api_key=None, may_load=None, recurrent=False, **settings)
         served.server.stop()
         thread.join()
         model.join()
-    assert runner.breaches == []
+    assert not is_fake or runner.breaches == []
 
 
 def _load_for_process(config):

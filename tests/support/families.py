@@ -190,7 +190,7 @@ _QWEN_ONLY = {"num_experts", "moe_intermediate_size", "intermediate_size", "norm
 def write_family(folder, family, *, choose_all=False, **overrides):
     """With `choose_all`, a token uses every expert, so that rounding cannot change its choice."""
     if choose_all:
-        overrides |= _choosing_all(family)
+        overrides |= choosing_all(family)
     checkpoints.save_checkpoint(folder, *_contents(family, overrides))
     checkpoints.write_tokenizer(folder)
     return folder
@@ -198,7 +198,7 @@ def write_family(folder, family, *, choose_all=False, **overrides):
 
 def write_quantized_pair(parent, family, quantization):
     """A quantized checkpoint, and one that holds the values it stands for."""
-    config, tensors = _contents(family, _choosing_all(family))
+    config, tensors = _contents(family, choosing_all(family))
     settings, stored, exact = checkpoints.quantize(tensors, quantization)
     return (
         checkpoints.save_checkpoint(parent / "stored", {**config, "quantization_config": settings}, stored),
@@ -206,7 +206,7 @@ def write_quantized_pair(parent, family, quantization):
     )
 
 
-def _choosing_all(family):
+def choosing_all(family):
     if family == "gemma4_text":
         return {"top_k_experts": 4}
     grouped = "n_routed_experts" in _SETTINGS.get(family, {})

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from ktctl import __version__, paths
-from ktctl.backends.bundled import checks, engine, memory, runtime, speed
+from ktctl.backends.bundled import checks, drafts, engine, memory, runtime, speed
 from ktctl.backends.bundled.gguf import served_gguf
 from ktctl.backends.bundled.methods import all_methods, offered_methods
 from ktctl.backends.chat_template import profile_template
-from ktctl.backends.choices import Choices, Method
+from ktctl.backends.choices import Choices, Method, Offer
 from ktctl.backends.interface import Backend, Launch, PlanInputs, ServerApi
 from ktctl.backends.inventory import Runtime
 from ktctl.backends.memory import MemoryEstimate
@@ -75,7 +75,16 @@ class Bundled(Backend):
             gpu_prefill_thresholds=_THRESHOLDS,
             gpu_fill="gpu_experts",
         )
-        return [on_gpu, on_cpu]
+        off = Offer(["off"], "A fixed choice of experts is as fast here, or all of them fit.", legacy="off")
+        on = Offer(
+            ["on"], "VRAM keeps the experts that were used of late, which beats a fixed choice.", legacy="off"
+        )
+        resident = Offer([0], "RAM holds every expert.", "RAM cannot hold every expert.", legacy=0)
+        cached = {**on_gpu.offers, "expert_cache": on, "resident_experts": resident}
+        fixed = replace(on_gpu, offers={**on_gpu.offers, "expert_cache": off})
+        if (gpu := checks.chosen_gpu(inputs)) and gpu.gpu.unified:  # a cache would hold experts twice
+            return [fixed, on_cpu]
+        return [fixed, replace(on_gpu, offers=cached, least_fill=1), on_cpu]
 
     def threads(self, inputs: PlanInputs, threadpools: int, on_gpu: bool) -> int:
         """The calling thread is itself a worker, but one that launches GPU work needs a core beside them."""
@@ -130,6 +139,7 @@ class Bundled(Backend):
         gguf = served_gguf(inputs, placement.method)
         conversion = None if gguf else conversion_folder(inputs, spec.recipe(placement.method))
         template, sampling = profile_template(profile), profile.sampling.given()
+        mtp = drafts.mtp_file(inputs.model) if placement.draft == "mtp" else None
         config = replace(
             engine.sizing(inputs, placement),
             model=gguf.path if gguf else checkpoint_folder(inputs),
@@ -144,6 +154,7 @@ class Bundled(Backend):
             sampling=json.dumps(sampling) if sampling else "",
             saved_cache=_saved_cache(inputs, placement) if profile.saved_cache_mib else None,
             saved_cache_mib=profile.saved_cache_mib,
+            mtp_file=folder / mtp.name if mtp and (folder := inputs.model.source.folder) else None,
             routing_counts=_routing_counts(inputs) if placement.on_gpu else None,
         )
         native, gpu = engine.is_native(inputs, placement.on_gpu), checks.chosen_gpu(inputs)
@@ -169,12 +180,14 @@ class Bundled(Backend):
     def prepare_weights(self, inputs: PlanInputs, placement: Placement, progress: Progress) -> None:
         # These bring numpy, the kernels and the hub's client, which planning does without.
         from ktctl.engine.convert import BundledEncoder
-        from ktctl.weights.download import download, download_gguf
+        from ktctl.weights.download import download, download_gguf, download_side_file
         from ktctl.weights.preparing import download_and_convert
         from ktctl.weights.store import Store
 
         if gguf := served_gguf(inputs, placement.method):
             download_gguf(gguf.model, gguf.model.gguf[0], progress)
+            if placement.draft == "mtp":
+                download_side_file(gguf.model, drafts.mtp_file(gguf.model), progress)
             return
         model, native = inputs.model, engine.is_native(inputs, placement.on_gpu)
         store = Store(inputs.profile.weights.store)
@@ -195,7 +208,8 @@ def _chunks(inputs: PlanInputs, sizes: Sequence[int]) -> list[int]:
 
 def _saved_cache(inputs: PlanInputs, placement: Placement) -> Path:
     """Named after all that its values and their layout depend on."""
-    types = placement.method, placement.dense_method, placement.kv_cache, placement.on_gpu
+    layers = ("mtp",) * (placement.draft == "mtp")
+    types = placement.method, placement.dense_method, placement.kv_cache, placement.on_gpu, *layers
     sizes = placement.context, placement.chunk_size, placement.kv_tokens, inputs.profile.concurrency
     program = __version__, sorted(inputs.machine.cpu.isa), inputs.profile.extra_args
     digest = hashlib.sha256(repr((inputs.model.source.identity, types, sizes, program)).encode()).hexdigest()

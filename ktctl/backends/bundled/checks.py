@@ -13,7 +13,7 @@ from ktctl.backends.interface import PlanInputs
 from ktctl.backends.share import GpuShare
 from ktctl.engine import spec
 from ktctl.engine.runners.torch import support
-from ktctl.engine.runners.torch.spec import is_fused
+from ktctl.engine.runners.torch.spec import caches_experts, is_fused
 from ktctl.findings import Finding
 from ktctl.machine.checks import check_machine
 from ktctl.machine.rules import NO_VECTOR_UNITS
@@ -35,13 +35,14 @@ PLANNED_FLAGS = {
     "--context": "context",
     "--concurrency": "concurrency",
     **{f"--{key.replace('_', '-')}": f"placement.{key}" for key in engine.ENGINE_KEYS},
+    "--mtp-file": "placement.draft",
     "--prefix-cache-tokens": "",
     "--saved-cache": "saved_cache_mib",
     "--saved-cache-mib": "saved_cache_mib",
     "--pools": "placement.threads and placement.threadpools",
     "--device": "resources.gpus",
 }
-FREE_FLAGS = ("--chat-template", "--isa", "--routing-counts")
+FREE_FLAGS = ("--cache-misses", "--chat-template", "--isa", "--routing-counts")
 
 
 def chosen_gpu(inputs: PlanInputs) -> GpuShare | None:
@@ -77,6 +78,17 @@ def check(inputs: PlanInputs, placement: Placement) -> Iterator[Finding]:
             yield rules.BAD_VALUE.finding(
                 f"{message} {offer.hint}".strip(), changes={f"placement.{key}": None}
             )
+    if (
+        placement.expert_cache == "on"
+        and placement.on_gpu
+        and placement.gpu_experts < inputs.model.num_experts
+        and not caches_experts(inputs.model, engine.sizing(inputs, placement))
+    ):
+        kept = f" beside resident_experts {placement.resident_experts}" * bool(placement.resident_experts)
+        yield rules.BAD_VALUE.finding(
+            f"gpu_experts {placement.gpu_experts} leaves no room for an expert cache{kept}.",
+            changes={"placement.expert_cache": None, "placement.resident_experts": None},
+        )
     if placement.chunk_size < (concurrency := inputs.profile.concurrency):
         message = f"chunk_size {placement.chunk_size} cannot hold a token for each of {concurrency} requests."
         yield rules.BAD_VALUE.finding(message, changes={"placement.chunk_size": None})
@@ -102,7 +114,10 @@ def _check_model(inputs: PlanInputs, on_gpu: bool) -> Iterator[Finding]:
     if not engine.is_native(inputs, on_gpu):
         yield from support.check_model(model, on_gpu)
         yield from _check_transformers(inputs, on_gpu)
-    if ngrams := model.ngrams:
+    if model.packs_ngrams:
+        message = f"The n-gram table of {model.source.name} is neither floats nor FP8."
+        yield UNREADABLE_FORMAT.finding(message)
+    elif ngrams := model.ngrams:
         yield rules.NGRAMS_ON_DISK.finding(
             f"The n-gram table takes {format_bytes(model.ngram_bytes)} of disk and no memory. "
             f"Each token reads {len(ngrams.layers) * ngrams.heads} rows of it."
@@ -159,3 +174,5 @@ def _check_arguments(inputs: PlanInputs) -> Iterator[Finding]:
             )
         elif flag in FREE_FLAGS and not value_of(arguments, flag):
             yield rules.BAD_VALUE.finding(f"In extra_args, {flag} lacks its value.")
+    if value_of(arguments, "--cache-misses") not in (None, "", "copy", "split"):
+        yield rules.BAD_VALUE.finding("In extra_args, --cache-misses takes copy or split.")

@@ -4,13 +4,14 @@ from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
 
+from ktctl.backends.bundled import drafts
 from ktctl.backends.bundled.gguf import served_gguf
 from ktctl.backends.choices import Offer, kv_pool
 from ktctl.backends.interface import PlanInputs
 from ktctl.backends.share import NodeShare, assign_threads
 from ktctl.engine import gguf_spec, spec
 from ktctl.engine.config import EngineConfig, Pool, format_pools
-from ktctl.engine.runners.torch.spec import is_fused
+from ktctl.engine.runners.torch.spec import is_fused, kept_dense_method
 from ktctl.model import ModelFacts
 from ktctl.profile.placement import KEYS, Placement
 from ktctl.units import MIB
@@ -21,18 +22,6 @@ ENGINE_KEYS = [field.name for field in fields(EngineConfig) if field.name in KEY
 _NO_PATH = Path()
 _CACHE_RAM_SHARE = 8
 _PREFIX_CACHE_TOKENS = 4096  # so that a side request does not evict a conversation that fills its context
-_DRAFTS = {
-    "draft": Offer(
-        ["ngram"],
-        "Where a reply repeats earlier text, several tokens are checked at once. The text is the same.",
-        legacy="off",
-        pinnable=["off"],
-        hint="MTP layers run on llama.cpp.",
-    ),
-    "draft_tokens": Offer(
-        [spec.DRAFT_TOKENS], "At most; as many as have paid so far.", pinnable=range(1, 65)
-    ),
-}
 
 
 @lru_cache(maxsize=8)
@@ -53,9 +42,18 @@ def offers(inputs: PlanInputs, on_gpu: bool) -> dict[str, Offer]:
     if on_gpu and is_fused(inputs.model):
         # A GGUF's dense weights keep their own types.
         dense = {} if inputs.model.gguf_only else {"dense_method": _dense_methods(inputs)}
-        return {**sizes, "kv_cache": replace(kv_cache, pinnable=("fp8", "int8")), **dense}
+        return {
+            **sizes,
+            "kv_cache": replace(kv_cache, pinnable=("fp8", "int8")),
+            **dense,
+            **drafts.offers(inputs, on_gpu),
+        }
     hint = "fp8 and int8 need a GPU, and a model family that has fused layers."
-    return {**sizes, "kv_cache": replace(kv_cache, hint=hint), **(_DRAFTS if native else {})}
+    return {
+        **sizes,
+        "kv_cache": replace(kv_cache, hint=hint),
+        **(drafts.offers(inputs, on_gpu) if native else {}),
+    }
 
 
 def _cache_ram(inputs: PlanInputs, native: bool) -> Offer:
@@ -77,8 +75,8 @@ def _cache_ram(inputs: PlanInputs, native: bool) -> Offer:
 
 
 def _dense_methods(inputs: PlanInputs) -> Offer:
-    own, is_quality = _own_dense_method(inputs.model), inputs.profile.goal == "quality"
-    first = own if is_quality or own == "fp8" else "int8"
+    own, is_quality = kept_dense_method(inputs.model), inputs.profile.goal == "quality"
+    first = own if is_quality or own != "bf16" else "int8"
     values = [first] if is_quality else [first, "int4"]
     packable = [name for name in spec.METHODS if spec.ENCODINGS[name].can_pack(inputs.model.dense_precision)]
     return Offer(
@@ -87,13 +85,13 @@ def _dense_methods(inputs: PlanInputs) -> Offer:
         if first == own
         else "Every token reads these weights, and int8 halves them. `goal: quality` keeps bf16.",
         f"The dense layers do not fit as {first}. int4 is lossy.",
-        legacy=own,
+        legacy=_legacy_dense_method(inputs.model),
         pinnable=[name for name in packable if name not in values],
-        hint="fp8 only keeps a checkpoint's own FP8 weights.",
+        hint="fp8 and the 4-bit formats only keep a checkpoint's own weights.",
     )
 
 
-def _own_dense_method(model: ModelFacts) -> str:
+def _legacy_dense_method(model: ModelFacts) -> str:
     return "fp8" if spec.holds_fp8(model.dense_precision) else "bf16"
 
 
@@ -105,7 +103,7 @@ def dense_bytes(inputs: PlanInputs, placement: Placement) -> float:
         return sizes.dense_layers + sizes.head
     if native:
         return spec.dense_bytes_per_token(model, placement.method)
-    method = placement.dense_method or _own_dense_method(model)
+    method = placement.dense_method or _legacy_dense_method(model)
     layers = spec.ENCODINGS[method]
     head = spec.ENCODINGS[layers.embeddings or method]
     return (layers.bits * model.parameters.dense_layers + head.bits * model.parameters.embeddings) / 8
@@ -141,6 +139,7 @@ def sizing(inputs: PlanInputs, placement: Placement) -> EngineConfig:
         if (value := getattr(placement, key)) is not None and (placement.on_gpu or not KEYS[key].needs_gpu)
     }
     settings["gpu_experts"] = min(settings.get("gpu_experts", 0), inputs.model.num_experts)
+    settings["resident_experts"] = min(settings.get("resident_experts", 0), settings["gpu_experts"])
     if not placement.on_gpu:
         del settings["kv_cache"]
     return EngineConfig(

@@ -25,7 +25,7 @@ class ServedGguf:
     @property
     def method(self) -> Method:
         """With the name and the error that llama.cpp gives it, since the values are the same."""
-        method = replace(method_of(self.model, self.file), amx=True)
+        method = replace(method_of(self.model, self.file), amx=True, float_tiles=True)
         if self.obstacles:
             return method
         size = gguf_spec.weight_bytes(self.model, native=False).experts / self.model.parameters.routed_experts

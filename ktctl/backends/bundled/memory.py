@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from ktctl.backends.bundled import engine
+from ktctl.backends.bundled import drafts, engine
 from ktctl.backends.bundled.checks import chosen_gpu
 from ktctl.backends.bundled.gguf import ServedGguf, served_gguf
 from ktctl.backends.bundled.runtime import TORCH_BYTES, runtime_of
@@ -40,7 +40,7 @@ def estimate(inputs: PlanInputs, placement: Placement) -> MemoryEstimate:
             for name, size in ram.items()
         ],
         vram={gpu.gpu.index: [Item(name, size) for name, size in vram.items()]} if gpu and vram else {},
-        disk=_disk_items(inputs, method, placement.on_gpu),
+        disk=[*_disk_items(inputs, method, placement.on_gpu), *_mtp_download(inputs, placement)],
         conversion_ram=[] if gguf else [converter],
     )
 
@@ -76,6 +76,11 @@ def _disk_items(inputs: PlanInputs, method: str, on_gpu: bool) -> list[DiskItem]
     if not native and runtime.needs_environment(on_gpu) and not runtime.adopted:
         items.append(DiskItem("torch runtime", TORCH_BYTES, "runtime", TORCH_BYTES * runtime.has_environment))
     return items
+
+
+def _mtp_download(inputs: PlanInputs, placement: Placement) -> list[DiskItem]:
+    file = drafts.mtp_file(inputs.model) if placement.draft == "mtp" and inputs.model.source.repo else None
+    return [DiskItem("MTP layer", file.size, "hub", file.size * file.present)] if file and file.size else []
 
 
 def _conversion_items(inputs: PlanInputs, method: str, native: bool) -> list[DiskItem]:

@@ -38,4 +38,14 @@ def _method(model: ModelFacts, name: str) -> Method:
     encoding, size = spec.ENCODINGS[name], spec.expert_bytes(model, name) / model.expert_parameters
     is_exact = encoding.keeps and encoding.keeps(model.expert_precision)
     error = 0 if is_exact else encoding.error or 0
-    return Method(name, size, size, size, error, encoding.arithmetic, encoding.note, amx=True)
+    return Method(
+        name,
+        size,
+        size,
+        size,
+        error,
+        encoding.arithmetic,
+        encoding.note,
+        amx=True,
+        float_tiles=bool(encoding.wider),
+    )

@@ -16,6 +16,8 @@ NATIVE = SpeedConstants(
     amd_bf16_gain=1.5,
     wide_vector_gain=2,
     link_share=0.75,
+    cache_layer_us=14,
+    balances_misses=True,
     # Not measured, so it is KTransformers' own figure: their pools work alike.
     further_socket_share=FITTED["ktransformers"].further_socket_share,
     decode_spread=1.25,
@@ -29,6 +31,8 @@ FUSED = replace(
     prefetch_share=0.4,
     gpu_tflops_limit=310,
     streams_throughout=True,
+    gpu_token_us=3,
+    adapts_drafts=True,
 )
 TORCH_GPU = replace(NATIVE, gpu_layer_us=130, prefill_layer_us=3000, prefetch_share=0.4)
 TORCH_GPU_EAGER = replace(TORCH_GPU, gpu_layer_us=2000, prefill_layer_us=1000, prefetch_share=0)

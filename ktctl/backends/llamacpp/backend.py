@@ -165,12 +165,11 @@ class LlamaCpp(Backend):
         return binary.find_binary(inputs.profile)
 
     def prepare_weights(self, inputs: PlanInputs, placement: Placement, progress: Progress) -> None:
-        from ktctl.weights.download import download, download_gguf, download_projector
+        from ktctl.weights.download import download, download_gguf, download_side_file
         from ktctl.weights.store import Store
 
         gguf, model = gguf_of(inputs, placement.method), inputs.model
-        if projector_of(inputs):
-            download_projector(gguf.origin, progress)
+        download_side_file(gguf.origin, projector_of(inputs), progress)
         if gguf.variant:
             download_gguf(gguf.origin, gguf.variant, progress)
             return

@@ -7,7 +7,8 @@ from ktctl.backends.choices import Choices, Offer
 from ktctl.backends.interface import PlanInputs
 from ktctl.backends.llamacpp.files import gguf_of
 from ktctl.backends.llamacpp.options import binary_of
-from ktctl.backends.speed import FITTED, SpeedConstants, miss_rate
+from ktctl.backends.speed import FITTED, SpeedConstants
+from ktctl.engine.spec import miss_rate
 from ktctl.machine.estimates import link_gb_s, memory_gb_s
 from ktctl.profile.placement import Placement
 from ktctl.units import MIB

@@ -59,7 +59,14 @@ def _show(result: "Benchmark", runs: int) -> None:
     console = output.stdout()
     headers = ("Prompt", "First token", "planned", "Prefill tok/s", "planned", "Decode tok/s", "planned")
     shown = [header for header in headers if header != "planned" or result.rows[0].predicted]
-    output.print_table(shown, map(_cells, result.rows), console)
+    rows = list(map(_cells, result.rows))
+    for header, key in (("Experts in VRAM", "expert_hit_rate"), ("Drafts accepted", "draft_acceptance")):
+        shares = [getattr(row.measured, key) for row in result.rows]
+        if any(share is not None for share in shares):
+            shown.append(header)
+            for cells, share in zip(rows, shares, strict=True):
+                cells.append("" if share is None else f"{share:.0%}")
+    output.print_table(shown, rows, console)
     spread = f"Medians of {runs} requests, ± half their range" if runs > 1 else "One request each"
     console.print(f"{spread}; replies of {result.reply_tokens} tokens.", style="dim")
     output.print_findings(result.findings, console)

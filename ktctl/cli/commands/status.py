@@ -53,6 +53,13 @@ def _show(statuses: list["Status"]) -> None:
     columns = len(_HEADERS) - (not uses_gpus)
     output.print_table(_HEADERS[:columns], (_cells(each)[:columns] for each in statuses), console)
     for each in statuses:
+        shares = {
+            "of experts were in VRAM": each.expert_hit_rate,
+            "of drafts were accepted": each.draft_acceptance,
+        }
+        if known := [f"{share:.0%} {what}" for what, share in shares.items() if share is not None]:
+            console.print(Text(f"{each.name}: {', and '.join(known)}.", "dim"))
+    for each in statuses:
         if each.by_key:
             console.print()
             rows = ([name, *map(str, counts.values())] for name, counts in each.by_key.items())

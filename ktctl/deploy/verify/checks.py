@@ -1,5 +1,6 @@
 """The checks. Each returns a few words on what it saw, or raises the finding."""
 
+import json
 import math
 import time
 from itertools import chain
@@ -34,6 +35,8 @@ class Checks:
         self._prober = prober
         self._target = prober.target
         self._runs = runs
+        # An expert rounds differently on the CPU, and where it runs depends on earlier requests.
+        self._fresh = CACHED_TOLERANCE if self._target.caches_experts else FRESH_TOLERANCE
         self._long: tuple[str, Reply] | None = None
 
     def known_answer(self, stage: Stage) -> str:
@@ -51,7 +54,7 @@ class Checks:
 
     def repeatable(self, stage: Stage) -> str:
         first, second = self._prober.baseline(), self._prober.sample_short()
-        return _compare(first, second, FRESH_TOLERANCE, rules.NOT_REPEATABLE, "Two uncached runs")
+        return _compare(first, second, self._fresh, rules.NOT_REPEATABLE, "Two uncached runs")
 
     def repeatable_when_long(self, stage: Stage) -> str:
         started = time.monotonic()
@@ -61,9 +64,9 @@ class Checks:
             runs += 1
             stage.detail(f"{first.prompt_tokens} tokens, run {runs}")
             reply = self._prober.sample(filler)
-            _compare(first, reply, FRESH_TOLERANCE, rules.NOT_REPEATABLE, f"Uncached runs 1 and {runs}")
+            _compare(first, reply, self._fresh, rules.NOT_REPEATABLE, f"Uncached runs 1 and {runs}")
             worst = max(worst, distance(first, reply))
-        return f"{runs} runs of {first.prompt_tokens} tokens, {_describe_gap(worst, FRESH_TOLERANCE)}"
+        return f"{runs} runs of {first.prompt_tokens} tokens, {_describe_gap(worst, self._fresh)}"
 
     def cached_replay(self, stage: Stage) -> str:
         filler, fresh = self._long_sample()
@@ -80,7 +83,7 @@ class Checks:
         rule = rules.WRONG_AFTER_LONG_PROMPT
         _compare(fresh, cut_back, CACHED_TOLERANCE, rule, "A fresh run and one after a longer prompt")
         before, after = self._prober.baseline(), self._prober.sample_short()
-        return _compare(before, after, FRESH_TOLERANCE, rule, "Runs before and after a long prompt")
+        return _compare(before, after, self._fresh, rule, "Runs before and after a long prompt")
 
     def known_answer_when_long(self, stage: Stage) -> str:
         self._require_known_answers()
@@ -124,6 +127,14 @@ class Checks:
         if damage := find_damage(self._target.conversion, Progress()):
             raise KtctlError(*damage)
         return "every part has its checksum"
+
+    def expert_cache(self, stage: Stage) -> str:
+        stage.detail("comparing every slot with RAM")
+        found = json.loads(self._target.client.request("POST", "/expert-cache/check", {}))
+        if found["damaged"]:
+            message = f"{found['damaged']} of {found['checked']} experts in VRAM differ from those in RAM."
+            raise KtctlError(rules.EXPERT_CACHE_DAMAGED.finding(message))
+        return f"{found['checked']} experts in VRAM are as in RAM"
 
     def one_message(self, stage: Stage) -> str:
         if self._at_launch:  # a base model may never be used through its template

@@ -42,6 +42,7 @@ class VerifyTarget:
     conversion: Path | None = None
     reference: Reference | None = None
     on_gpu: bool = False
+    caches_experts: bool = False  # the bundled backend, whose CPU may compute the misses
 
 
 class Prober:

@@ -35,6 +35,12 @@ WRONG_AFTER_LONG_PROMPT = Rule(
     "A request gets a different answer after a longer one: the backend keeps state that it should not.",
     "Turn GPU prefill off (placement.gpu_prefill_threshold: 0), or try another runtime.version.",
 )
+EXPERT_CACHE_DAMAGED = Rule(
+    "expert-cache-damaged",
+    Kind.WRONG_OUTPUT,
+    "An expert in VRAM is not what was copied there.",
+    "Restart the server. If it recurs, set placement.expert_cache: off, and test the GPU's memory.",
+)
 CONTEXT_NOT_SERVED = Rule(
     "context-not-served",
     Kind.CONTEXT_LIMIT,

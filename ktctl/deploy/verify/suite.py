@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
+from operator import attrgetter
 from typing import Any, Literal
 
 from ktctl.deploy.verify import rules
@@ -28,6 +29,7 @@ class _Check:
     title: str
     depth: Depth
     run: Callable[[Any, Stage], str]
+    applies: Callable[[VerifyTarget], bool] = lambda _: True
 
 
 _CHECKS = (
@@ -40,6 +42,7 @@ _CHECKS = (
     _Check("cached-replay", "Cached replay", Depth.LONG, Checks.cached_replay),
     _Check("shorter-after-longer", "Shorter after longer", Depth.LONG, Checks.shorter_after_longer),
     _Check("known-answer-long", "Known answer on a long prompt", Depth.LONG, Checks.known_answer_when_long),
+    _Check("expert-cache", "Expert cache", Depth.THOROUGH, Checks.expert_cache, attrgetter("caches_experts")),
     _Check("conversation", "Conversation", Depth.THOROUGH, Checks.conversation),
     _Check("tool-call", "Tool call", Depth.THOROUGH, Checks.tool_call),
     _Check("schema", "JSON schema", Depth.THOROUGH, Checks.schema),
@@ -89,7 +92,7 @@ def verify(target: VerifyTarget, depth: Depth, progress: Progress, runs: int | N
     checks = Checks(prober, runs, at_launch=depth < Depth.THOROUGH) if generates else EncoderChecks(target)
     report = Report()
     for check in _CHECKS if generates else _ENCODER_CHECKS:
-        if check.depth <= depth and report.ok:
+        if check.depth <= depth and report.ok and check.applies(target):
             _run(check, checks, report, progress)
     if prober.cache_interfered:
         report.findings.append(rules.CACHE_NOT_BYPASSED.finding())

@@ -21,6 +21,7 @@ from ktctl.api.queueing import MAX_WAITING, FairQueue, Ticket, queue_full
 from ktctl.api.routing import AsgiApp, Router
 from ktctl.api.transport import CLIENT_LEFT, authorize, read_body, send_reply
 from ktctl.engine.config import EngineConfig
+from ktctl.engine.runner import SlotCheck
 from ktctl.engine.scheduler import Scheduler
 from ktctl.engine.server.inputs import InputProcessor, PreparedRequest
 from ktctl.engine.server.metrics import Metrics
@@ -54,6 +55,7 @@ class EngineApp:
             [
                 Route("/health", self._health),
                 Route("/metrics", self._show_metrics),
+                Route("/expert-cache/check", self._check_expert_cache, methods=["POST"]),
                 Route("/v1/models", self._list_models),
                 Route("/v1/models/{name:path}", self._show_model),
                 *(
@@ -92,6 +94,12 @@ class EngineApp:
     async def _show_metrics(self, request: Request) -> Response:
         authorize(request, self._keys)
         return self._metrics.response()
+
+    async def _check_expert_cache(self, request: Request) -> Response:
+        authorize(request, self._keys)
+        scheduler = self._loaded()
+        check = await asyncio.wrap_future(scheduler.call(scheduler.runner.check_expert_cache))
+        return JSONResponse((check or SlotCheck(0, 0))._asdict())
 
     async def _list_models(self, request: Request) -> Response:
         authorize(request, self._keys)

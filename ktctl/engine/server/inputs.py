@@ -152,7 +152,7 @@ class InputProcessor:
             top_logprobs=request.top_logprobs,
             echo=request.echo,
             reuse_prefix=request.cache_prompt,
-            may_draft=not request.ignore_eos,  # a benchmark, whose looping reply would flatter the speed
+            ngram_drafts=not request.ignore_eos,  # a benchmark, whose looping reply would flatter them
         )
         return [replace(task, sampling=_with_own_seed(sampling, choice)) for choice in range(request.n)]
 

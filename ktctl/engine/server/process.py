@@ -75,6 +75,10 @@ def _check(config: EngineConfig) -> None:
     for name in ("context", "concurrency", "chunk_size"):
         if getattr(config, name) < 1:
             raise KtctlError(BAD_SETTING.finding(f"{name} must be at least 1."))
+    if config.cache_misses not in ("", "copy", "split"):
+        raise KtctlError(BAD_SETTING.finding("cache_misses must be copy or split."))
+    if not 0 <= config.resident_experts <= config.gpu_experts:
+        raise KtctlError(BAD_SETTING.finding("resident_experts must be from 0 to gpu_experts."))
     if config.kv_tokens and config.kv_tokens < config.context:
         raise KtctlError(BAD_SETTING.finding("kv_tokens must be at least the context."))
 

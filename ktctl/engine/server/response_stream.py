@@ -73,7 +73,12 @@ def timings(job: Job) -> dict[str, float]:
     """Under llama.cpp's names. The first token comes with the prompt, so the decode rate leaves it out."""
     prefilled, decoded = len(job.task.prompt) - job.reused, max(job.num_generated - 1, 0)
     prefill_seconds, decode_seconds = job.prefilled_at - job.started_at, job.finished_at - job.prefilled_at
-    return {
+    hits, lookups = (
+        (last - first for first, last in zip(*job.expert_hits, strict=True))
+        if job.expert_hits[1:]
+        else (0, 0)
+    )
+    return ({"expert_hit_rate": hits / lookups} if lookups else {}) | {
         "cache_n": job.reused,
         "draft_n": job.drafted,
         "draft_n_accepted": job.accepted,

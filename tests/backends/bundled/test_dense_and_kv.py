@@ -11,11 +11,13 @@ from ktctl.deploy.planning import plan_for
 from ktctl.deploy.settings import changes_since, resolved_settings
 from ktctl.engine.config import EngineConfig
 from ktctl.engine.runners.torch import spec as torch_spec
-from ktctl.planner import neighbours
-from ktctl.profile import load_profile
+from ktctl.model.describe import describe_model
+from ktctl.planner import make_plan, neighbours
+from ktctl.profile import Profile, load_profile
 from ktctl.units import GIB
 from tests.support.checkpoints import write_checkpoint
 from tests.support.deployments import Site
+from tests.support.families import write_quantized_pair
 from tests.support.machines import RTX_4090, make_machine
 from tests.support.plans import DEEPSEEK_V32, QWEN_30B, QWEN_30B_FP8, errors, plan_of
 
@@ -140,3 +142,15 @@ def test_a_lock_file_and_a_server_from_before_the_key_are_up_to_date(tmp_path):
     del running["placement.dense_method"]
     assert changes_since(running, followed.plan) == []
     assert list(map(str, changes_since(running, fresh))) == ["placement.dense_method: bf16 -> int8"]
+
+
+def test_a_four_bit_checkpoint_keeps_its_dense_layers_and_the_rest_is_priced_as_floats(tmp_path):
+    model = describe_model(str(write_quantized_pair(tmp_path, "qwen3_moe", "nvfp4")[0]))
+    plan = make_plan(Profile(model=model.source.name, backend="bundled"), WITH_GPU, model, Inventory())
+    assert plan.placement.dense_method == "nvfp4"
+    assert 0 < model.unquantized_dense < model.parameters.attention
+    half = replace(model, unquantized_dense=model.parameters.dense_layers // 2)
+    kept, mixed = (
+        torch_spec.memory_items(each, engine_config(plan), 1)[1]["dense weights"] for each in (model, half)
+    )
+    assert mixed > kept

@@ -8,7 +8,9 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import ktctl
 from ktctl.backends import get_backend
@@ -17,10 +19,11 @@ from ktctl.backends.bundled.runtime import TORCH_REQUIREMENTS, Torch, find_torch
 from ktctl.backends.inventory import Inventory
 from ktctl.findings import Severity
 from ktctl.model import read_facts
+from ktctl.model.describe import describe_model
 from ktctl.planner import make_plan
 from ktctl.profile import Profile
 from ktctl.progress import Progress
-from tests.support.families import family_config
+from tests.support.families import family_config, write_family
 from tests.support.machines import RTX_4090, make_machine
 from tests.support.plans import DEEPSEEK_V32, QWEN_30B, errors, ids, plan_of
 
@@ -182,3 +185,14 @@ def test_an_old_transformers_is_named_by_the_plan_unless_the_layers_are_ours(
     assert errors(plan) == ["bundled-transformers-too-old"] * refused
     assert not refused or "needs transformers 5.27 or later" in messages["bundled-transformers-too-old"]
     assert refused or "takes 1.0 GiB" in messages["bundled-ngrams-on-disk"]
+
+
+def test_a_four_bit_ngram_table_is_refused_from_the_headers(tmp_path):
+    file = write_family(tmp_path, "qwen4_exp_text") / "model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if ".ngram_embedding." in name]:
+        tensors[name] = np.zeros((len(tensors[name]), tensors[name].shape[1] // 2), np.uint8)
+    save_file(tensors, file)
+    profile = Profile(model=str(tmp_path), backend="bundled")
+    plan = make_plan(profile, WITH_GPU, describe_model(str(tmp_path)), Inventory())
+    assert errors(plan) == ["checkpoint-format-unreadable"]

@@ -9,9 +9,8 @@ import torch
 
 from ktctl.engine.config import EngineConfig
 from ktctl.engine.kv_cache import Cache, Saved, Store
-from ktctl.engine.runner import LAST_DRAWN, NO_SAMPLER, ExpertHits, Runner, Step
+from ktctl.engine.runner import LAST_DRAWN, NO_SAMPLER, Runner, Step
 from ktctl.engine.runners.torch import spec
-from ktctl.engine.runners.torch.routing_counts import RoutingCounts
 from ktctl.engine.runners.torch.support import OUT_OF_VRAM
 from ktctl.engine.spec import STATES_PER_CACHE
 from ktctl.findings import KtctlError
@@ -36,16 +35,10 @@ def on_device(method: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
 
 class TorchRunner(Runner):
-    _counts: RoutingCounts
-
     def __init__(self, config: EngineConfig, facts: ModelFacts) -> None:
         super().__init__(spec.cache_sizes(facts, config))
         self._config = config
         self.vocab_size = facts.vocab_size
-
-    @property
-    def expert_hits(self) -> ExpertHits | None:
-        return self._counts.hits
 
     @abstractmethod
     def tensors(self, store: Store) -> list[torch.Tensor]:

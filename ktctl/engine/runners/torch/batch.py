@@ -27,6 +27,7 @@ class Batch:
     pages: torch.Tensor  # [sequences, pages]
     window_pages: torch.Tensor  # the same, for sliding-window layers
     rotations: torch.Tensor  # [tokens, pairs, cosine and sine], which the pass fills first
+    has_guesses: bool = False  # one sequence, which may have to take back all but its first token
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -59,7 +60,7 @@ class BatchBuffers:
         self._arrays = self._host.numpy()
         self._rotations = torch.zeros((config.chunk_size, rotary_pairs, 2), device=place)
 
-    def view(self, size: int, num_sequences: int | None = None) -> Batch:
+    def view(self, size: int, num_sequences: int | None = None, has_guesses: bool = False) -> Batch:
         count = num_sequences or min(size, self._max_sequences)
         tables = self._device[self._tables_start : self._tokens_start].view(self._tables)[:, :count]
         return Batch(
@@ -68,6 +69,7 @@ class BatchBuffers:
             tables[0],
             tables[-1],
             self._rotations[:size],
+            has_guesses,
         )
 
     def upload(self, buffer: int, steps: Sequence[Step], caches: Sequence[Cache], size: int) -> None:

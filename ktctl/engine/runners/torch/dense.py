@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ktctl.engine.arrangement import Arrangement
+from ktctl import _kernels
+from ktctl.engine.arrangement import Arrangement, Stacked
 from ktctl.engine.convert import pack_rows
-from ktctl.engine.spec import FP8_GROUP, PANEL_ROWS, PackedShape
+from ktctl.engine.spec import ENCODINGS, FP8_GROUP, GGUF_ENCODINGS, PANEL_ROWS, PackedShape
 from ktctl.model import ModelFacts
 from ktctl.model.threads import map_in_threads
 from ktctl.weights.matrices import Fp8Rows, Matrix
@@ -21,7 +22,7 @@ _MAX_THREADS = min(16, len(os.sched_getaffinity(0)))
 def read_matrix(matrix: Matrix, target: torch.Tensor) -> torch.Tensor:
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def read(start: int) -> None:
-        rows = matrix.read_uncast(start, start + _ROWS_AT_ONCE)
+        rows = _read_rows(matrix, start, min(start + _ROWS_AT_ONCE, len(target)))
         if rows.dtype.name == "bfloat16":  # numpy's is not a type that torch knows
             target[start : start + _ROWS_AT_ONCE] = torch.tensor(rows.view(np.int16)).view(torch.bfloat16)
         else:
@@ -36,6 +37,16 @@ def read_matrix(matrix: Matrix, target: torch.Tensor) -> torch.Tensor:
     return target
 
 
+def _read_rows(matrix: Matrix, start: int, stop: int) -> NDArray[Any]:
+    """The kernels dequantize a GGUF's blocks without the GIL."""
+    method = GGUF_ENCODINGS.get((matrix.encoding or "").upper())
+    if not method or ENCODINGS[method].bits >= 16:
+        return matrix.read_uncast(start, stop)
+    return _kernels.unpack(
+        method, pack_rows(method, Stacked(matrix), start, stop), stop - start, matrix.shape[1]
+    )
+
+
 def kept_encoding(model: ModelFacts, matrix: Matrix) -> str | None:
     """A GGUF's dense matrices stay as they are, whatever the method for other checkpoints' is."""
     return matrix.encoding if model.gguf_only else None
@@ -45,8 +56,8 @@ def pack_matrix(arrangement: Arrangement, method: str) -> NDArray[np.uint8]:
     packed = np.empty(PackedShape(method, *arrangement.shape).shape[1:], np.uint8)
 
     def pack(start: int) -> None:
-        panels = pack_rows(method, arrangement, start, start + _ROWS_AT_ONCE)
-        packed[start // PANEL_ROWS :][: len(panels)] = panels
+        stop = start + _ROWS_AT_ONCE
+        pack_rows(method, arrangement, start, stop, packed[start // PANEL_ROWS : stop // PANEL_ROWS])
 
     map_in_threads(pack, range(0, arrangement.shape[0], _ROWS_AT_ONCE), _MAX_THREADS)
     return packed

@@ -21,27 +21,28 @@ _log = logging.getLogger(__name__)
 class RoutingCounts:
     """The counts only steer placement, so a file that cannot be read or written never stops the server."""
 
-    def __init__(
-        self, path: Path | None, num_layers: int, num_experts: int, device: torch.device, gpu_experts: int = 0
-    ) -> None:
+    def __init__(self, path: Path | None, num_layers: int, num_experts: int, device: torch.device) -> None:
         self._path = path
-        self._earlier = self._read((num_layers, num_experts))
-        self.counts = torch.tensor(self._earlier, device=device)
+        self.earlier = self._read((num_layers, num_experts))
+        self.counts = torch.tensor(self.earlier, device=device)
         self._saved_at = self._tallied_at = time.monotonic()
-        self._on_gpu = np.argsort(-self._earlier, kind="stable")[:, :gpu_experts]
-        self.hits = ExpertHits(0, 0) if gpu_experts else None
+        self._new = np.zeros_like(self.earlier)
 
     def busiest_first(self, layer: int) -> list[int]:
-        return list(np.argsort(-self._earlier[layer], kind="stable").tolist())
+        return list(np.argsort(-self.earlier[layer], kind="stable").tolist())
 
     def add(self, layer: int, ids: torch.Tensor, live: torch.Tensor) -> None:
         """Count the experts `ids` of each token for which `live` is 1."""
         self.counts[layer].index_add_(0, ids.flatten(), live.expand_as(ids).flatten())
 
+    def tally(self, busiest: int) -> ExpertHits:
+        """How many of this run's choices were among the busiest of earlier runs. It lags a little."""
+        new = np.take_along_axis(self._new, np.argsort(-self.earlier, kind="stable"), 1)
+        return ExpertHits(int(new[:, :busiest].sum()), int(new.sum()))
+
     def save_if_due(self) -> None:
-        if self.hits and time.monotonic() - self._tallied_at >= _TALLY_INTERVAL_SECONDS:
-            new, self._tallied_at = self.counts.cpu().numpy() - self._earlier, time.monotonic()
-            self.hits = ExpertHits(int(np.take_along_axis(new, self._on_gpu, 1).sum()), int(new.sum()))
+        if time.monotonic() - self._tallied_at >= _TALLY_INTERVAL_SECONDS:
+            self._new, self._tallied_at = self.counts.cpu().numpy() - self.earlier, time.monotonic()
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_SECONDS:
             self.save()
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ktctl.engine.runners.torch.batch import Batch
 from ktctl.engine.runners.torch.kernels.launch import Kernel, ceil_div
+from ktctl.engine.runners.torch.spec import GEMV_TOKENS
 from ktctl.engine.sampling import IMPOSSIBLE, MIN_TEMPERATURE, Sampling, Score
 
 # Of `Settings` and `kInPrompt` in kernels/cuda/sampling.cu.
@@ -31,10 +32,11 @@ class Samplers:
         self._vocab_size = vocab_size
         self._settings = zeros(_SETTINGS.size // 4)
         self._counts, self._biases = zeros(vocab_size), zeros(vocab_size, torch.float32)
-        self._masks = zeros(ceil_div(vocab_size, 32))
+        self._masks = zeros(GEMV_TOKENS * ceil_div(vocab_size, 32)).view(count, GEMV_TOKENS, -1)
         self.top_logprobs: list[int | None] = [None] * count
         self.last_drawn = zeros(1)  # by sampler
-        self.drawn = zeros(1)  # by sequence of the last batch
+        # By sequence of the last batch, or by row if it had guesses.
+        self.drawn = self._counts.new_zeros((max(count, GEMV_TOKENS), 1))
 
     def create(self, settings: Sampling, prompt: Sequence[int], top_logprobs: int | None) -> int:
         sampler, place = self._free.pop(), self._counts.device
@@ -61,18 +63,27 @@ class Samplers:
     def release(self, sampler: int) -> None:
         self._free.append(sampler)
 
-    def set_mask(self, sampler: int, mask: NDArray[np.int32] | None) -> None:
-        self._settings[sampler, _HAS_MASK] = mask is not None
-        if mask is not None:
-            self._masks[sampler].copy_(torch.from_numpy(mask))
+    def set_masks(self, sampler: int, masks: Sequence[NDArray[np.int32]]) -> None:
+        self._settings[sampler, _HAS_MASK] = bool(masks)
+        if masks:
+            self._masks[sampler, : len(masks)].copy_(torch.from_numpy(np.stack(masks)))
 
     def draw(self, batch: Batch, logits: torch.Tensor) -> None:
-        """`logits` has a row for each of the batch's sequences."""
-        count, runs, macros = len(logits), ceil_div(self._vocab_size, _RUN), {"RUN": _RUN}
+        """`logits` has a row for each sequence, or for each token of a batch with guesses."""
+        for guess_row, own in enumerate(logits.split(1)) if batch.has_guesses else [(-1, logits)]:
+            self._draw(batch, own, guess_row)
+
+    def _draw(self, batch: Batch, logits: torch.Tensor, guess_row: int) -> None:
+        count, runs, macros = (
+            len(logits),
+            ceil_div(self._vocab_size, _RUN),
+            {"RUN": _RUN, "MASKS": GEMV_TOKENS},
+        )
         common = {
             "sequences": batch.sequences, "all_settings": self._settings, "vocabulary": self._vocab_size,
             "counts": self._counts, "adjusted": torch.empty_like(logits),
-            "summaries": logits.new_empty((count, runs, 2)),
+            "summaries": logits.new_empty((count, runs, 2)), "tokens": batch.tokens, "drawn": self.drawn,
+            "guess_row": guess_row,
         }  # fmt: skip
         _adjust_logits(
             (ceil_div(runs, 4), count, 1),
@@ -84,8 +95,8 @@ class Samplers:
             **common,
         )
         _draw_token(
-            (count, 1, 1), 32 * min(16, ceil_div(runs, 32)), macros, tokens=batch.tokens,
-            candidates=logits.new_empty((*logits.shape, 2)), last_drawn=self.last_drawn, drawn=self.drawn,
+            (count, 1, 1), 32 * min(16, ceil_div(runs, 32)), macros,
+            candidates=logits.new_empty((*logits.shape, 2)), last_drawn=self.last_drawn,
             **common,
         )  # fmt: skip
 

@@ -6,6 +6,7 @@ from ktctl.engine.config import EngineConfig
 from ktctl.engine.gguf_spec import weight_bytes
 from ktctl.engine.runners.torch import sparse_spec
 from ktctl.engine.spec import (
+    DEVICE_DRAFT_TOKENS,
     ENCODINGS,
     FP8_GROUP,
     PAGE_TOKENS,
@@ -16,12 +17,15 @@ from ktctl.engine.spec import (
     CacheSizes,
     PackedShape,
     expert_scratch_bytes,
+    expert_stacks,
     holds_fp8,
     kv_pages,
+    total_bytes,
     window_pages,
 )
 from ktctl.model import Attention, Format, ModelFacts
 from ktctl.model.decoder import decoder_config
+from ktctl.model.precision import four_bit_encoding
 from ktctl.units import MIB
 
 SCORE_BLOCK_BYTES = 64 * MIB  # attention and indexer scores that plain torch holds at once
@@ -32,6 +36,7 @@ STREAM_SLOT_BYTES = 512 * MIB  # each of two; larger layers stream in pieces
 NO_WINDOW = 1 << 30
 GEMV_TOKENS = 8  # what the product for a few tokens takes in one pass over the weights
 CONV_RING_TOKENS = 16  # of DeltaNet's convolution
+MTP_METHOD = "int4"  # of a checkpoint's MTP experts, whose rounding changes only the guesses
 _GRAPH_TOKENS = 512  # beyond this, Python launches kernels faster than the GPU runs them
 
 
@@ -93,6 +98,17 @@ def dense_method(model: ModelFacts, config: EngineConfig) -> str:
     return "fp8" if holds_fp8(model.dense_precision) else "bf16"
 
 
+def kept_dense_method(model: ModelFacts) -> str:
+    """The one that holds the checkpoint's own values in the least room."""
+    stored = model.dense_precision
+    return "fp8" if holds_fp8(stored) else four_bit_encoding(stored) or "bf16"
+
+
+def only_keeps(method: str) -> bool:
+    """Whether it cannot round, so that a matrix stored in another way stays bfloat16."""
+    return ENCODINGS[method].error is None
+
+
 def head_method(method: str) -> str:
     return ENCODINGS[method].embeddings or method
 
@@ -100,7 +116,7 @@ def head_method(method: str) -> str:
 def absorbed_method(model: ModelFacts, method: str) -> str:
     """For latent attention's `kv_b_proj`. Transposed FP8 keeps its values only in whole blocks."""
     if method != "fp8":
-        return ENCODINGS[method].values or method
+        return "bf16" if only_keeps(method) else ENCODINGS[method].values or method
     plain_dim = model.head_dim - (model.latent.rope_dim if model.latent else 0)
     has_blocks = model.dense_precision.block == (FP8_GROUP, FP8_GROUP) and model.dense_precision.is_fp8
     return "fp8" if has_blocks and plain_dim % FP8_GROUP == model.value_head_dim % FP8_GROUP == 0 else "bf16"
@@ -113,6 +129,18 @@ def cpu_dense_method(model: ModelFacts) -> str:
 
 def streams(model: ModelFacts, config: EngineConfig) -> bool:
     return 0 < config.gpu_prefill_threshold <= config.chunk_size and config.gpu_experts < model.num_experts
+
+
+def caches_experts(model: ModelFacts, config: EngineConfig) -> bool:
+    """Not where all fit. A lookup has a thread for each expert, and reads one slot while another fills."""
+    slots = (config.gpu_experts - config.resident_experts) * len(model.moe_layers)
+    return config.expert_cache == "on" and config.gpu_experts < model.num_experts <= 1024 and slots >= 2
+
+
+def check_sizes(config: EngineConfig) -> list[int]:
+    """The sizes of the batches with guesses that are captured."""
+    most = min(config.draft_tokens or DEVICE_DRAFT_TOKENS, DEVICE_DRAFT_TOKENS)
+    return padded_sizes(config, 1 + most)[1:] if config.draft in ("ngram", "mtp") else []
 
 
 def streaming_threshold(config: EngineConfig) -> int:
@@ -172,9 +200,10 @@ def memory_items(
             "runtime": _CPU_RUNTIME_RAM,
         }
         return ram, {}
-    on_cpu = model.num_experts - config.gpu_experts
+    cached = caches_experts(model, config)
+    on_cpu = model.num_experts - (config.resident_experts if cached else config.gpu_experts)
     slot_bytes, embeddings = gguf.largest_expert if gguf else expert_bytes, 2 * parameters.embeddings
-    slots = 2 * experts_per_slot(on_cpu, slot_bytes) if streams(model, config) else 0
+    slots = 2 * experts_per_slot(on_cpu, slot_bytes) if streams(model, config) and not cached else 0
     if is_fused(model):
         dense, cache = _fused_dense_bytes(model, config), _fused_cache_bytes(model, config)
         activations, runtime = (
@@ -192,24 +221,41 @@ def memory_items(
         dense = gguf.dense_layers + gguf.head
         if not is_fused(model):
             dense, embeddings = dense + 2 * _expansion_parameters(model), gguf.embeddings
-    pinned = slots and on_cpu * layer_bytes
+    pinned = (slots or cached) and on_cpu * layer_bytes
     ram = {
         "experts": on_cpu * layer_bytes,
-        "routers": len(model.moe_layers) * prefetch_router(model).bytes if on_cpu else 0,
+        "routers": len(model.moe_layers) * prefetch_router(model).bytes if on_cpu and not cached else 0,
         "embeddings": embeddings,
         "activations": _cpu_expert_bytes(model, config, cpu_batch_tokens(model, config)) if on_cpu else 0,
         "runtime": runtime.ram,
     }
     vram = {
         "dense weights": dense,
-        "GPU experts": config.gpu_experts * layer_bytes,
+        "GPU experts": 0 if cached else config.gpu_experts * layer_bytes,
+        "expert cache": cached * config.gpu_experts * len(model.moe_layers) * slot_bytes,
+        "MTP layer": _mtp_bytes(model, config, dense) if config.draft == "mtp" else 0,
         "KV cache": cache,
         "streaming slots": slots * slot_bytes,
-        "expert biases": _expert_bias_bytes(model, model.num_experts if slots else config.gpu_experts),
+        "expert biases": _expert_bias_bytes(
+            model, model.num_experts if slots or cached else config.gpu_experts
+        ),
         "activations": activations,
         "runtime": runtime.vram + (pinned + 2 * parameters.embeddings) // _PINNED_PER_TABLE_BYTE,
     }
     return _without_zeros(ram), _without_zeros(vram)
+
+
+def _mtp_bytes(model: ModelFacts, config: EngineConfig, dense: int) -> int:
+    """With its residual stream. `dense` is what the model's own dense weights take."""
+    experts = model.num_experts * model.expert_parameters
+    size = total_bytes(expert_stacks(model, MTP_METHOD))
+    if model.gguf_only and (contents := model.gguf[0].contents):
+        stored = contents.mtp_bytes or (model.mtp_file and model.mtp_file.size)
+        # Copies of the embeddings and the head are not loaded, and no publisher gives the layer over 8 bits.
+        size = min(int(1.03 * stored), 9 * experts // 8) if stored else 9 * experts // 8
+    return (
+        size + dense // model.num_layers + (4 * model.hidden_size + 4 * config.chunk_size) * model.hidden_size
+    )
 
 
 def _expert_bias_bytes(model: ModelFacts, experts: int) -> int:
@@ -253,10 +299,10 @@ def _fused_dense_bytes(model: ModelFacts, config: EngineConfig) -> int:
 
     method, expansions = dense_method(model, config), _expansion_parameters(model)
     routers = len(model.moe_layers) * model.num_experts * model.hidden_size
-    mixing = sparse_spec.mixing_parameters(model) if method == "fp8" else 0
+    floats = max(sparse_spec.mixing_parameters(model), model.unquantized_dense - routers) * only_keeps(method)
     return (
-        packed(method, model.parameters.dense_layers - routers - expansions - mixing)
-        + packed("bf16", mixing)
+        packed(method, model.parameters.dense_layers - routers - expansions - floats)
+        + packed("bf16", floats)
         + packed(absorbed_method(model, method), expansions)
         + 4 * routers  # they may be float32
         + packed(head_method(method), model.parameters.embeddings)
@@ -265,6 +311,7 @@ def _fused_dense_bytes(model: ModelFacts, config: EngineConfig) -> int:
 
 def _fused_cache_bytes(model: ModelFacts, config: EngineConfig) -> int:
     sizes = cache_sizes(model, config)
+    model = model.with_mtp_layer() if config.draft == "mtp" else model
     total = sizes.pages * PAGE_TOKENS * sparse_spec.fused_index_bytes(model)
     total += (1 + STATES_PER_CACHE * sizes.sequences) * 2 * sparse_spec.ngram_state_elements(model)
     scales = 2 * 4 * (1 if model.latent else model.num_kv_heads)
@@ -306,6 +353,7 @@ def _fused_activation_bytes(model: ModelFacts, config: EngineConfig, runs_expert
     # The graphs have a pool of their own.
     tokens = config.chunk_size + graph_sizes(model, config)[-1]
     samplers = 4 * model.vocab_size * config.concurrency * (6 + len(graph_sizes(model, config)))
+    samplers += 4 * model.vocab_size * sum(check_sizes(config))
     return (
         int(_FRAGMENTATION * tokens * 2 * (2 * hidden + max(stages)))
         + 4 * config.chunk_size * hidden

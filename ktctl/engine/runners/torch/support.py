@@ -36,6 +36,12 @@ STALLED = Rule(
     "The CPU's expert workers did not answer in time.",
     "See whether the machine is swapping or another program holds these CPUs, then start the server again.",
 )
+NOT_PINNED = Rule(
+    "experts-not-pinned",
+    Kind.DRIVER_CUDA,
+    "The GPU's driver would not pin the experts in RAM, from where the expert cache copies them.",
+    "Set `placement.expert_cache: off`.",
+)
 OUT_OF_VRAM = Rule(
     "torch-runner-out-of-vram",
     Kind.GPU_OOM,

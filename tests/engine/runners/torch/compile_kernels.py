@@ -30,11 +30,12 @@ CUDA_KERNELS = [
     ("delta_net.cu", {"KEY_HEADS": 16, "VALUE_HEADS": 32, "KEY": 128, "VALUE": 128, "TAPS": 4, "RING": 16,
                       "TILED_OUTPUT": 1,
     "SNAPSHOT_MARGIN": 8}),
+    ("expert_cache.cu", {"THREADS": 1024, "SLOTS_PER_THREAD": 24}),
     ("float_router.cu", {}),
     ("hyper_connections.cu", {}),
     ("indexer.cu", {**_CACHE, "HEADS": 4, "DIM": 256, "POOL": 4}),
     ("ngrams.cu", {}),
-    ("sampling.cu", {"RUN": 256}),
+    ("sampling.cu", {"RUN": 256, "MASKS": 8}),
 ]  # fmt: skip
 
 

@@ -16,9 +16,10 @@ from ktctl.engine.runners.torch.kernels.launch import Launcher
 from ktctl.engine.runners.torch.kernels.routing import route
 from ktctl.engine.runners.torch.layers.weights import Weights
 from ktctl.model import read_facts
+from ktctl.model.describe import describe_model
 from ktctl.model.families import FAMILIES
 from ktctl.weights.checkpoint import Checkpoint
-from tests.support.families import write_family
+from tests.support.families import write_family, write_quantized_pair
 from tests.support.torch_runner import (
     PLACE,
     gpu_runner,
@@ -176,6 +177,19 @@ def test_quantized_dense_weights_match_transformers_on_their_values(tmp_path, fa
 
 
 @pytest.mark.parametrize(
+    ("family", "quantization", "method"),
+    [("qwen3_next", "nvfp4", "nvfp4"), ("deepseek_v3", "gptq-int4", "int4_g32")],
+)
+def test_four_bit_dense_weights_keep_their_values(tmp_path, family, quantization, method):
+    (stored, exact), tokens = write_quantized_pair(tmp_path, family, quantization), random_tokens(24)
+    assert spec.kept_dense_method(describe_model(str(stored))) == method
+    with gpu_runner(stored, method, dense_method=method, **ALL) as runner:
+        assert runner.decoder.layers[0].mixer.output.method == method
+        logits = run_in_steps(runner, tokens, [20, 3, 1])
+    assert median_error(logits, reference_logits(reference_model(exact), tokens)) < TOLERANCE / 2
+
+
+@pytest.mark.parametrize(
     ("family", "kv_cache"), [("gpt_oss", "bf16"), ("deepseek_v3", "fp8"), ("qwen3_next", "int8")]
 )
 def test_the_priced_cache_is_the_one_allocated(tmp_path, family, kv_cache):
@@ -210,6 +224,6 @@ def test_graphs_repeat_and_agree_with_plain_launches(tmp_path, family, gpu_exper
 
         replayed = decode()
         np.testing.assert_array_equal(decode(), replayed)
-        assert sorted(runner.graphs) == [1, 2, 4, 8, 16, 32, 64]
+        assert sorted(size for size, _ in runner.graphs) == [1, 2, 4, 8, 16, 32, 64]
         runner.graphs.clear()
         assert worst_error(replayed, decode()) < TOLERANCE

@@ -1,5 +1,6 @@
 """The torch runner on GGUFs from llama.cpp's converter and quantizer: through transformers, and fused."""
 
+import re
 from contextlib import closing
 from functools import partial
 
@@ -17,7 +18,15 @@ from ktctl.engine.runners.torch.layers import weights
 from ktctl.engine.runners.torch.runner import load, load_on_gpu
 from tests.support.converted import MODELS
 from tests.support.ggufs import rewrite_gguf
-from tests.support.torch_runner import PLACE, random_tokens, reference_logits, run_in_steps, worst_error
+from tests.support.torch_runner import (
+    PLACE,
+    random_tokens,
+    reference_logits,
+    reference_model,
+    relative_error,
+    run_in_steps,
+    worst_error,
+)
 
 TOKENS, STEPS = random_tokens(22), [20, 1, 1]
 SETTINGS = {"runner": "torch", "context": 64, "chunk_size": 32, "pools": "0"}
@@ -59,11 +68,19 @@ def quantized(converted, tmp_path, name, *options):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith("fused")])
-def test_the_logits_are_those_of_transformers_on_the_checkpoint(converted, name):
-    model = AutoModelForCausalLM.from_pretrained(
-        converted.checkpoint(name), dtype="float32", attn_implementation="eager"
-    )
-    np.testing.assert_allclose(on_cpu(converted.gguf(name)), reference_logits(model, TOKENS), atol=5e-4)
+def test_the_logits_are_those_of_transformers_on_the_checkpoint(converted, tmp_path, name):
+    def widen(tensors):
+        """DeepSeek-V4's converter keeps the checkpoint's types."""
+        for key, (values, kind) in tensors.items():
+            if kind.name in ("BF16", "MXFP4"):
+                tensors[key] = gguf.dequantize(values, kind), gguf.GGMLQuantizationType.F32
+
+    folder, path = converted.checkpoint(name), rewrite_gguf(converted.gguf(name), tmp_path / "m.gguf", widen)
+    if name == "glm5_next":
+        model = reference_model(folder)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", attn_implementation="eager")
+    np.testing.assert_allclose(on_cpu(path), reference_logits(model, TOKENS), atol=5e-4)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -75,6 +92,30 @@ def test_quantized_matrices_are_multiplied_as_they_are(converted, tmp_path, name
     with on_gpu(path, gpu_experts=64) as runner:
         assert isinstance(runner, FusedRunner) == (name != "glm_moe_dsa")
         assert worst_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "glm5_next"])
+def test_the_newest_families_run_quantized_and_with_a_gpu(converted, tmp_path, name):
+    """Quantized here, since packaged builds of llama-quantize predate the architectures."""
+
+    def quantize(tensors, keep):
+        for key, (values, kind) in tensors.items():
+            is_matrix = kind.name in ("F32", "BF16") and values.ndim > 1 and values.shape[-1] % 64 == 0
+            if is_matrix and not re.search("gate_inp|hc_|_ape|conv1d", key):
+                blocks = gguf.quantize(gguf.dequantize(values, kind), q8_0 := gguf.GGMLQuantizationType.Q8_0)
+                tensors[key] = (
+                    (blocks, q8_0) if keep else (gguf.dequantize(blocks, q8_0), gguf.GGMLQuantizationType.F32)
+                )
+
+    source = converted.gguf(name)
+    keys = {f"{open_checkpoint(source).facts.family.gguf_architecture}.attention.indexer.top_k": 64}
+    path, exact = (
+        rewrite_gguf(source, tmp_path / f"{keep}.gguf", partial(quantize, keep=keep), keys) for keep in (1, 0)
+    )
+    assert gguf_spec.weight_bytes(open_checkpoint(path).facts, native=False).dense_layers > 0
+    with on_gpu(path, gpu_experts=3, expert_cache="on") as runner:
+        for logits in (on_cpu(path), run_in_steps(runner, TOKENS, STEPS)):
+            assert np.median(list(map(relative_error, logits, on_cpu(exact)))) < TOLERANCE
 
 
 def test_qwen4_reads_a_quantized_ngram_table_on_the_fused_layers(converted, tmp_path):

@@ -75,7 +75,7 @@ def test_the_busiest_experts_of_earlier_runs_go_to_the_gpu(qwen, tmp_path):
     path, earlier = tmp_path / "counts.json", np.array([[1, 9, 0, 5], [0, 2, 7, 8]])
     path.write_text(json.dumps({"format_version": 1, "counts": earlier.tolist()}))
     with gpu_runner(folder, gpu_experts=2, gpu_prefill_threshold=8, routing_counts=path) as runner:
-        on_cpu = [(each.ranks - 2).clamp(min=-1).tolist() for each in runner.decoder.experts.placements]
+        on_cpu = (runner.decoder.experts.ranks - 2).clamp(min=-1).tolist()
         assert worst_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
     assert on_cpu == [[0, -1, 1, -1], [1, 0, -1, -1]]
     assert json.loads(path.read_text())["counts"] == (earlier + len(TOKENS)).tolist()

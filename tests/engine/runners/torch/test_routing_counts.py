@@ -47,7 +47,7 @@ def test_hits_are_this_runs_choices_of_the_experts_that_were_busiest_before(tmp_
     earlier = RoutingCounts(tmp_path / "counts.json", 1, 4, torch.device("cpu"))
     earlier.counts[0, 2] = 9
     earlier.save()
-    counts = RoutingCounts(tmp_path / "counts.json", 1, 4, torch.device("cpu"), gpu_experts=1)
+    counts = RoutingCounts(tmp_path / "counts.json", 1, 4, torch.device("cpu"))
     counts.counts[0] += torch.tensor([1, 0, 3, 4])
     counts.save_if_due()
-    assert (earlier.hits, counts.hits) == (None, (3, 8))
+    assert counts.tally(1) == (3, 8)

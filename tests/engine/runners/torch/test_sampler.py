@@ -99,9 +99,9 @@ def test_a_mask_rules_tokens_out():
     samplers, allowed = Samplers(50, VOCABULARY, PLACE), np.zeros(-(-VOCABULARY // 32) * 32, bool)
     sampler = samplers.create(Sampling(50.0, top_k=10, seed=0), [], None)
     allowed[[31, 700, VOCABULARY - 1]] = True
-    samplers.set_mask(sampler, np.packbits(allowed, bitorder="little").view(np.int32))
+    samplers.set_masks(sampler, [np.packbits(allowed, bitorder="little").view(np.int32)])
     assert set(draw(samplers, sampler, LOGITS, range(50))) == {31, 700, VOCABULARY - 1}
-    samplers.set_mask(sampler, None)
+    samplers.set_masks(sampler, [])
     assert set(draw(samplers, sampler, LOGITS, range(50))) <= set(np.argsort(-LOGITS)[:10])
 
 

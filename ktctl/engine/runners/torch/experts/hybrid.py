@@ -1,24 +1,20 @@
-"""Routed experts shared between the GPU and the CPU. Each expert lives in one of the two."""
+"""What the two ways of sharing the routed experts between the GPU and the CPU have in common."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any
 
 import torch
 
 from ktctl import _kernels
 from ktctl.engine.config import EngineConfig
-from ktctl.engine.experts import load_experts, open_experts, open_weights, start_workers
+from ktctl.engine.experts import CpuExperts, load_experts, open_experts, open_weights
 from ktctl.engine.packed import PackedPart
+from ktctl.engine.runner import ExpertHits, SlotCheck
 from ktctl.engine.runners.torch import spec
-from ktctl.engine.runners.torch.experts.gpu import ExpertGroup, add_by_pair, run_in_tiles, runs_by_pair
 from ktctl.engine.runners.torch.experts.offload import CpuOffload
-from ktctl.engine.runners.torch.experts.prefetch import make_prefetchers
-from ktctl.engine.runners.torch.experts.streaming import ExpertStream, HostMatrices
-from ktctl.engine.runners.torch.kernels.products import Activations, PackedMatrices
+from ktctl.engine.runners.torch.kernels.products import Activations
 from ktctl.engine.runners.torch.kernels.residual import Residual
 from ktctl.engine.runners.torch.kernels.routing import Routing
 from ktctl.engine.runners.torch.routing_counts import RoutingCounts
@@ -28,53 +24,46 @@ from ktctl.weights.checkpoint import Checkpoint
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class ExpertPlacement:
-    """Experts are ranked by use. The GPU holds the first ranks and the CPU the rest, each in that order."""
+class HybridExperts(ABC):
+    """A layer's experts are ranked by use. The first ranks live in VRAM, and RAM holds the rest in order."""
 
-    ranks: torch.Tensor  # by expert id
-    resident: ExpertGroup
+    looks_ahead = False  # whether it takes `Routing.guesses`
 
-
-class HybridExperts:
     def __init__(
         self, config: EngineConfig, checkpoint: Checkpoint, counts: RoutingCounts, place: torch.device
     ) -> None:
         self._facts = facts = checkpoint.facts
-        self._place = place
+        self._config, self._counts, self._place = config, counts, place
         self._activation = activation_of(facts)
-        self._num_resident = min(config.gpu_experts, facts.num_experts)
-        self._may_stream = spec.streams(facts, config)
-        self._threshold = spec.streaming_threshold(config)
-        self.streaming = False  # in the pass that is being launched
-        self.placements: list[ExpertPlacement] = []
-        self.offload: CpuOffload | None = None
-        self.stream: ExpertStream | None = None
-
-        workers = start_workers(config) if self._num_resident < facts.num_experts else None
+        self._orders = [counts.busiest_first(index) for index in range(len(facts.moe_layers))]
+        self.ranks = torch.tensor(self._orders).argsort().int().to(place)  # by layer and expert id
         weights = open_weights(config)
-        on_cpu = []
-        for index, layer in enumerate(facts.moe_layers):
-            _log.info("Loading the experts of layer %d of %d", layer + 1, facts.num_layers)
-            file, order = open_experts(weights, facts, layer), counts.busiest_first(index)
-            self.placements.append(self._place_experts(file, order))
-            if workers:
-                on_cpu.append(self._load_on_cpu(workers, file, order[self._num_resident :]))
-        if workers:
-            kernels, stacks = zip(*on_cpu, strict=True)
-            shape = spec.cpu_batch_tokens(facts, config), facts.hidden_size, facts.experts_per_token
-            self.offload = CpuOffload(kernels, *shape, place)
-            if facts.family.tested and facts.family.plain_router:
-                indices = [
-                    (each.ranks - self._num_resident).clamp(min=-1).tolist() for each in self.placements
-                ]
-                self.offload.prefetchers = make_prefetchers(workers, checkpoint, indices)
-            if self._may_stream:
-                self.stream = ExpertStream(stacks, [each.resident for each in self.placements])
+        self._parts = [open_experts(weights, facts, layer) for layer in facts.moe_layers]
+        self.methods = [(part.stack("gate_up").method, part.stack("down").method) for part in self._parts]
+        self._may_stream = spec.streams(facts, config)
+        self.streaming = False  # in the pass that is being launched
+        self.offload: CpuOffload | None = None
+
+    @property
+    @abstractmethod
+    def hits(self) -> ExpertHits | None: ...
+
+    @abstractmethod
+    def start(self, layer: int, inputs: Activations, routing: Routing) -> None:
+        """Set the CPU to work. Whatever is launched before `finish` runs meanwhile."""
+
+    @abstractmethod
+    def finish(
+        self, layer: int, inputs: Activations, routing: Routing, residual: Residual, gain: torch.Tensor | None
+    ) -> Activations:
+        """Add the weighted sum of each token's experts to the residual stream."""
+
+    def check_slots(self) -> SlotCheck | None:
+        return None
 
     def streams(self, tokens: int) -> bool:
-        """Whether a pass of this size copies the CPU's experts to the GPU."""
-        return self.stream is not None and tokens >= self._threshold
+        """Whether a pass of this size leaves nothing to the CPU."""
+        return self._may_stream and tokens >= spec.streaming_threshold(self._config)
 
     @contextmanager
     def passing(self, tokens: int, may_stream: bool = True) -> Iterator[Callable[[], None]]:
@@ -94,65 +83,21 @@ class HybridExperts:
         if self.offload:
             self.offload.reset()
 
-    def start(self, layer: int, inputs: Activations, routing: Routing) -> None:
-        """Set the CPU to work. Whatever is launched before `finish` runs meanwhile."""
-        if self.offload and not self.streaming:
-            self.offload.request(layer, inputs, routing, self._num_resident)
-
-    def finish(
-        self, layer: int, inputs: Activations, routing: Routing, residual: Residual, gain: torch.Tensor | None
-    ) -> Activations:
-        """Add the weighted sum of each token's experts to the residual stream."""
-        resident, num_experts = self.placements[layer].resident, self._facts.num_experts
-        groups: Iterable[ExpertGroup] = [resident] if self._num_resident else []
-        terms: dict[str, Any] = {"ranks": routing.ranks, "routing": routing.weights}
-        terms |= {
-            "top_k": routing.ranks.shape[1],
-            "num_ranks": num_experts if self.streaming else self._num_resident,
-        }
-        if self.stream and self.streaming:
-            groups = chain(groups, self.stream.groups(layer))
-        elif self.offload:
-            terms |= self.offload.results(layer)
-        if groups and not self.streaming and runs_by_pair(routing):
-            if not self.offload:
-                return add_by_pair(resident, inputs, routing, residual, gain)
-            add_by_pair(resident, inputs, routing, residual, None)
-        elif groups:
-            terms["experts"] = run_in_tiles(groups, inputs.values, routing, num_experts)
-        return residual.add(gain, **terms)
-
     def close(self) -> None:
         torch.get_device_module(self._place).synchronize()
-        for part in (self.offload, self.stream):
-            if part:
-                part.close()
+        if self.offload:
+            self.offload.close()
 
-    def _place_experts(self, file: PackedPart, order: Sequence[int]) -> ExpertPlacement:
-        ranks, chosen = torch.tensor(order).argsort().int().to(self._place), order[: self._num_resident]
-        gate_up = self._upload(file, "gate_up", chosen, self._facts.expert_width)
-        down = self._upload(file, "down", chosen, self._facts.hidden_size)
-        return ExpertPlacement(ranks, ExpertGroup(0, replace(gate_up, activation=self._activation), down))
+    def _each_layer(self) -> Iterator[tuple[PackedPart, Sequence[int]]]:
+        """With its experts' ids by rank."""
+        for layer, order in zip(self._facts.moe_layers, self._orders, strict=True):
+            _log.info("Loading the experts of layer %d of %d", layer + 1, self._facts.num_layers)
+            yield self._parts.pop(0), order
 
-    def _upload(self, file: PackedPart, name: str, experts: Sequence[int], rows: int) -> PackedMatrices:
-        stack = file.stack(name)
-        data = torch.empty((len(experts), *stack.shape[1:]), dtype=torch.uint8, device=self._place)
-        for target, packed in zip(data, file.each_packed(name, experts), strict=True):
-            target.copy_(torch.from_numpy(packed))
-        return PackedMatrices(stack.method, data, rows, stack.columns, self._bias(file, name, experts))
+    def _load_on_cpu(self, workers: _kernels.Workers, part: PackedPart, ids: Sequence[int]) -> CpuExperts:
+        return load_experts(workers, part, self._activation, ids)
 
-    def _load_on_cpu(
-        self, workers: _kernels.Workers, file: PackedPart, experts: Sequence[int]
-    ) -> tuple[_kernels.Experts, tuple[HostMatrices, HostMatrices]]:
-        loaded = load_experts(workers, file, self._activation, experts)
-        biases = [
-            self._bias(file, name, experts) if self._may_stream else None for name in ("gate_up", "down")
-        ]
-        return loaded.kernel, (
-            HostMatrices.of(loaded.gate_up, biases[0]),
-            HostMatrices.of(loaded.down, biases[1]),
-        )
-
-    def _bias(self, file: PackedPart, name: str, experts: Sequence[int]) -> torch.Tensor | None:
-        bias = file.bias(name, experts)
-        return None if bias is None else torch.tensor(bias, device=self._place)
+    def _offload(self, layers: Sequence[CpuExperts]) -> CpuOffload:
+        facts = self._facts
+        shape = spec.cpu_batch_tokens(facts, self._config), facts.hidden_size, facts.experts_per_token
+        return CpuOffload([layer.kernel for layer in layers], *shape, self._place)

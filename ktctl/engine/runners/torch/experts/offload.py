@@ -67,7 +67,7 @@ class CpuOffload:
         self, layers: Sequence[_kernels.Experts], rows: int, hidden_size: int, top_k: int, place: torch.device
     ) -> None:
         allocate = partial(torch.zeros, pin_memory=place.type == "cuda")
-        self._layers = layers
+        self.layers = layers
         self._place = place
         self._request = (
             allocate((rows, hidden_size), dtype=torch.float32),
@@ -78,6 +78,7 @@ class CpuOffload:
         self._requested = allocate(len(layers), dtype=torch.int32)
         self._finished = allocate(len(layers), dtype=torch.int32)
         self._abandoned = allocate(1, dtype=torch.int32)
+        self._hints = allocate((len(layers) + 1, top_k), dtype=torch.int32).fill_(-1)
         self._arrivals = torch.zeros(1, dtype=torch.int32, device=place)
         self._arrays = [
             tensor.numpy()
@@ -86,14 +87,24 @@ class CpuOffload:
         self._thread = ExpertThread()
         self.prefetchers: Sequence[_kernels.ExpertPrefetcher] = ()
 
-    def request(self, layer: int, inputs: Activations, routing: Routing, first_rank: int) -> None:
-        """Start the CPU on the experts that rank from `first_rank`."""
+    def run(self, job: Callable[[], Any]) -> Any:
+        return self._thread.submit(job, 0)()
+
+    def hints(self, layer: int) -> torch.Tensor:
+        """Where the GPU names the experts that it expects to ask for, for a single token."""
+        return self._hints[layer]
+
+    def request(
+        self, layer: int, inputs: Activations, routing: Routing, first_rank: int, **cached: torch.Tensor
+    ) -> None:
+        """Start the CPU on the experts that rank from `first_rank`, but for those that have a slot."""
         (tokens, hidden), (host_inputs, host_ids, host_routing) = inputs.values.shape, self._request
         _request_experts(
             (tokens, 1, 1), block_threads(hidden), {}, inputs=inputs.values, hidden=hidden,
             ranks=routing.ranks, routing=routing.weights, top_k=routing.ranks.shape[1], first_rank=first_rank,
             host_inputs=host_inputs, host_ids=host_ids, host_routing=host_routing, arrivals=self._arrivals,
             requested=self._requested[layer], finished=self._finished[layer], **inputs.norm_arguments,
+            **cached,
         )  # fmt: skip
 
     def results(self, layer: int) -> dict[str, torch.Tensor]:
@@ -125,7 +136,7 @@ class CpuOffload:
 
     def reset(self) -> None:
         """After a pass that failed, or one of padding alone, which nobody answers."""
-        self._thread.submit(lambda: None, 0)()
+        self.run(lambda: None)
         torch.get_device_module(self._place).synchronize()
         self._requested.zero_()
         self._abandoned.zero_()
@@ -139,8 +150,8 @@ class CpuOffload:
             inputs, ids, weights, outputs = (array[:tokens] for array in rows)
             # The kernels' own limit is the longer one, so that a stall on either side is reported alike.
             _kernels.serve_layers(
-                self._layers, inputs, ids, weights, outputs, requested, finished,
-                timeout=4 * STALL_SECONDS, prefetchers=self.prefetchers,
+                self.layers, inputs, ids, weights, outputs, requested, finished,
+                timeout=4 * STALL_SECONDS, prefetchers=self.prefetchers, hints=self._hints.numpy()[:-1],
             )  # fmt: skip
 
     @contextmanager

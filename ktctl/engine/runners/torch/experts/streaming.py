@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from cuda.bindings import driver
 
 from ktctl import _kernels
 from ktctl.engine.runners.torch.experts.double_buffer import NUM_SLOTS, DoubleBuffer
 from ktctl.engine.runners.torch.experts.gpu import ExpertGroup
 from ktctl.engine.runners.torch.kernels.products import PackedMatrices
+from ktctl.engine.runners.torch.pinned import PinnedMemory
 from ktctl.engine.runners.torch.spec import experts_per_slot
 
 # Several pools' panels interleave in a slot. torch stages such a copy on the GPU, so it is kept small.
@@ -43,9 +43,7 @@ class HostMatrices:
 
 
 class ExpertStream:
-    def __init__(
-        self, layers: Sequence[tuple[HostMatrices, HostMatrices]], resident: Sequence[ExpertGroup]
-    ) -> None:
+    def __init__(self, layers: Sequence[Sequence[HostMatrices]], resident: Sequence[ExpertGroup]) -> None:
         """`resident` has each layer's group in VRAM, perhaps empty. The streamed experts rank after it."""
         self._layers = layers
         self._first_rank = len(resident[0].gate_up.data)
@@ -60,7 +58,9 @@ class ExpertStream:
         streams = torch.get_device_module(device)
         self._buffer = DoubleBuffer(streams, len(layers) * len(self._pieces), self._copy)
         memory = [data for layer in layers for stack in layer for _, data in stack.slices]
-        self._pinned = _pin(memory) if device.type == "cuda" else []
+        self._pinned = PinnedMemory(device)
+        if not all(self._pinned.add(data.data_ptr(), data.nbytes) for data in memory):
+            _log.warning("Streaming the experts will be slower.")
 
     def groups(self, layer: int) -> Iterator[ExpertGroup]:
         """A group may be used until the next is asked for. Layers come in order, from 0."""
@@ -73,8 +73,7 @@ class ExpertStream:
                 yield ExpertGroup(self._first_rank + experts.start, gate_up, down)
 
     def close(self) -> None:
-        while self._pinned:
-            driver.cuMemHostUnregister(self._pinned.pop())
+        self._pinned.close()
 
     def _copy(self, piece: int, slot: int) -> None:
         layer, index = divmod(piece, len(self._pieces))
@@ -89,18 +88,3 @@ def _laid_in(slot: torch.Tensor, stacks: Sequence[PackedMatrices], count: int) -
         replace(stack, data=memory.view(count, *stack.data.shape[1:]))
         for stack, memory in zip(stacks, slot[: sum(sizes)].split(sizes), strict=True)
     ]
-
-
-def _pin(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Let the GPU read the memory where it lies. Returns the addresses that were registered.
-
-    Unlike the CUDA runtime, the driver leaves no error behind for the next kernel launch to trip over.
-    """
-    addresses = []
-    for tensor in tensors:
-        (status,) = driver.cuMemHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
-        if status:
-            _log.warning("Could not pin the experts (%s): streaming them will be slower.", status.name)
-            break
-        addresses.append(tensor.data_ptr())
-    return addresses

@@ -67,6 +67,7 @@ class CpuLayers:
 class CpuDevice:
     place = torch.device("cpu")
     dtype = torch.float32
+    hybrid = None
     capture: Capture | None = None
 
     def __init__(self, config: EngineConfig, facts: ModelFacts) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from ktctl.engine.runners.torch.fallback.attend import Attend
 from ktctl.engine.runners.torch.fallback.moe import ExpertLayers
 from ktctl.engine.runners.torch.routing_counts import RoutingCounts
 from ktctl.weights.matrices import Matrix
+
+if TYPE_CHECKING:  # a CPU does without CUDA's bindings
+    from ktctl.engine.runners.torch.experts.hybrid import HybridExperts
 
 Replay = Callable[[], NDArray[np.float32]]
 # Records a decoding pass, and returns how to repeat it on whatever its input buffers then hold.
@@ -23,6 +26,9 @@ class Device(Protocol):
     dtype: torch.dtype
     attend: Attend
     capture: Capture | None
+
+    @property
+    def hybrid(self) -> "HybridExperts | None": ...
 
     def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module: ...
 

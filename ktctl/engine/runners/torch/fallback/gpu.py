@@ -11,6 +11,7 @@ from ktctl.engine.config import EngineConfig
 from ktctl.engine.convert import has_usable_codes
 from ktctl.engine.runners.torch.dense import kept_encoding, read_matrix
 from ktctl.engine.runners.torch.experts.hybrid import HybridExperts
+from ktctl.engine.runners.torch.experts.placement import place_experts
 from ktctl.engine.runners.torch.fallback.attend import Attend, AttentionInputs
 from ktctl.engine.runners.torch.fallback.device import Capture
 from ktctl.engine.runners.torch.fallback.graphs import DecodeGraphs
@@ -55,6 +56,10 @@ class GpuDevice:
         self.attend: Attend = attend
         self.capture: Capture | None = None
 
+    @property
+    def hybrid(self) -> HybridExperts:
+        return self.experts
+
     def make_linear(self, matrix: Matrix, bias: torch.Tensor | None) -> torch.nn.Module:
         method = "fp8" if has_usable_codes(matrix) else kept_encoding(self._facts, matrix)
         if not method:
@@ -68,7 +73,7 @@ class GpuDevice:
         return QuantizedLinear(upload_matrices([Stacked(matrix)], method, self.place, bias), wide=True)
 
     def load_experts(self, counts: RoutingCounts) -> "GpuDevice":
-        self.experts = HybridExperts(self._config, self._checkpoint, counts, self.place)
+        self.experts = place_experts(self._config, self._checkpoint, counts, self.place)
         if self.place.type == "cuda" and captures_graphs(self._facts):
             graphs = DecodeGraphs(self.experts, self._config.concurrency, self._facts.vocab_size)
             self.capture = graphs.capture
@@ -77,7 +82,7 @@ class GpuDevice:
     def start(
         self, layer: int, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, live: torch.Tensor
     ) -> tuple[torch.Tensor, Collect]:
-        ranks = torch.where(live > 0, self.experts.placements[layer].ranks[ids], -1)
+        ranks = torch.where(live > 0, self.experts.ranks[layer][ids], -1)
         inputs, routing = (
             Activations(hidden.contiguous()),
             Routing(ranks.contiguous(), weights.float().contiguous()),

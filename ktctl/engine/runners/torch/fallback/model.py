@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ktctl.engine.config import EngineConfig
 from ktctl.engine.kv_cache import Store
-from ktctl.engine.runner import Step
+from ktctl.engine.runner import ExpertHits, SlotCheck, Step
 from ktctl.engine.runners.torch import spec
 from ktctl.engine.runners.torch.base import TorchRunner, on_device
 from ktctl.engine.runners.torch.fallback.batch import ForwardContext, SequenceStep, SlotBuffers
@@ -47,9 +47,7 @@ class FallbackRunner(TorchRunner):
                 self._module.get_decoder().layers[layer].ple.ple_embedding = UploadedEmbeddings(rows)
         _log.info("Loading the dense weights onto %s", device.place)
         DenseLoader(self._module, checkpoint, device.place).load(device.make_linear, device.make_head)
-        self._counts = RoutingCounts(
-            config.routing_counts, len(blocks), facts.num_experts, device.place, config.gpu_experts
-        )
+        self._counts = RoutingCounts(config.routing_counts, len(blocks), facts.num_experts, device.place)
         connect_experts(blocks, facts, device.load_experts(self._counts), self._counts, self._current)
         capacity = sizes.pages * PAGE_TOKENS, sizes.sequences
         self.mixers = Mixers(self._module, facts, self._current, device.attend, *capacity)
@@ -71,6 +69,13 @@ class FallbackRunner(TorchRunner):
             return [tensor for layer in self.mixers.recurrent for tensor in layer.tensors]
         ids = [self._ngrams.ids] if self._ngrams else []
         return [each.rows[1:] for each in self.mixers.stores] + ids  # the first row is the spare slot's
+
+    @property
+    def expert_hits(self) -> ExpertHits | None:
+        return self._device.hybrid.hits if self._device.hybrid else None
+
+    def check_expert_cache(self) -> SlotCheck | None:
+        return self._device.hybrid.check_slots() if self._device.hybrid else None
 
     @on_device
     def forward(self, steps: Sequence[Step]) -> NDArray[np.float32]:

@@ -9,7 +9,7 @@ import torch
 
 from ktctl.engine.runners.torch.batch import Batch
 from ktctl.engine.runners.torch.kernels.launch import Kernel, ceil_div, launcher
-from ktctl.engine.runners.torch.spec import NO_WINDOW
+from ktctl.engine.runners.torch.spec import GEMV_TOKENS, NO_WINDOW
 from ktctl.engine.spec import PAGE_TOKENS
 
 _HEADS_PER_BLOCK = 8
@@ -112,14 +112,12 @@ def attend(
     _, kv_heads, value_width = store.values.shape
     tiles = kv_heads * ceil_div(heads // kv_heads, _HEADS_PER_BLOCK)
     longest = min(scoring.window, pages.shape[1] * PAGE_TOKENS)
-    splits = max(
-        1,
-        min(_MAX_SPLITS, launcher().multiprocessors // (tiles * tokens), ceil_div(longest, _SHORTEST_SPLIT)),
-    )
+    busy = tiles if batch.has_guesses else tiles * tokens  # a guess gets the sums that it would get alone
+    splits = max(1, min(_MAX_SPLITS, launcher().multiprocessors // busy, ceil_div(longest, _SHORTEST_SPLIT)))
     warps = 8 if value_width <= 256 else 4
     outputs = queries.new_empty((tokens, heads, value_width))
     _attend(
-        (splits, tiles, tokens), 32 * warps,
+        (tokens, tiles, splits), 32 * warps,
         store.macros | {"KEY": key_width, "VALUE": value_width, "LATENT": int(latent_queries is not None),
         "WARPS": warps},
         tokens=batch.tokens, pages=pages, pages_stride=pages.stride(0), queries=queries,
@@ -135,5 +133,5 @@ def attend(
 
 @cache
 def _arrivals(multiprocessors: int, place: torch.device) -> torch.Tensor:
-    """Only a launch with fewer tiles than multiprocessors is split. It leaves these zero again."""
-    return torch.zeros(multiprocessors, dtype=torch.int32, device=place)
+    """Only fewer tiles than multiprocessors are split, for each token. A launch leaves these zero again."""
+    return torch.zeros(GEMV_TOKENS * multiprocessors, dtype=torch.int32, device=place)

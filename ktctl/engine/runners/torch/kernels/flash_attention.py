@@ -195,8 +195,12 @@ def flash_attend(
     lookup: Lookup,
     scoring: Scoring,
     gates: torch.Tensor | None = None,
+    as_if_alone: bool = False,
 ) -> torch.Tensor:
-    """Queries are [tokens, heads, width]. Rows that belong to no sequence are left unset."""
+    """Queries are [tokens, heads, width]. Rows that belong to no sequence are left unset.
+
+    With `as_if_alone`, a query that has a table of its own gets the sums that it would get in a batch of one.
+    """
     tokens, heads, _ = queries.shape
     _, kv_heads, key_width = store.keys.shape
     value_width, group, ragged = store.values.shape[-1], heads // kv_heads, lookup.sequences is not None
@@ -205,7 +209,7 @@ def flash_attend(
     block_m, block_n, warps, stages = _tile(count, max(block_key, block_value))
     tiles = triton.cdiv(count * group, block_m) * kv_heads
     # A few queries cannot fill a GPU, so their keys are split.
-    busy = tiles if ragged else tiles * len(lookup.table)
+    busy = tiles if ragged or as_if_alone else tiles * len(lookup.table)
     splits = max(1, min(_MAX_SPLITS, 2 * launcher().multiprocessors // busy))
 
     parts = outputs = queries.new_empty((tokens, heads, value_width))

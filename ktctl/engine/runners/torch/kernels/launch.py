@@ -66,7 +66,7 @@ class Launcher:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
-            self._config.attrs, self._config.numAttrs = [overlap], 1
+            self._config.attrs = [overlap]
 
     def launch(self, kernel: "Kernel", macros: Macros, grid: Grid, threads: int, arguments: int) -> None:
         """`arguments` is the address of an array of their addresses."""
@@ -76,6 +76,7 @@ class Launcher:
         config = self._config
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.hStream = threads, torch.cuda.current_stream().cuda_stream
+        config.numAttrs = int(kernel.overlaps and self._capability >= 90)
         check(driver.cuLaunchKernelEx(config, self._functions[key], arguments, 0))
 
     def _binary(self, file: str, macros: Macros) -> bytes:
@@ -102,9 +103,10 @@ def launcher() -> Launcher:
 class Kernel:
     """Called with the names of its C++ parameters. Those left out are zero or null."""
 
-    def __init__(self, file: str, name: str) -> None:
+    def __init__(self, file: str, name: str, overlaps: bool = True) -> None:
         self.file = file
         self.name = name
+        self.overlaps = overlaps  # with the end of the kernel before it
 
     def __call__(self, grid: Grid, threads: int, macros: Mapping[str, object], /, **arguments: Any) -> None:
         places, layout, buffer, addresses = self._signature

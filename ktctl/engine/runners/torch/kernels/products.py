@@ -32,14 +32,16 @@ class PackedMatrices:
     columns: int
     bias: torch.Tensor | None = None  # float32 [count, rows as packed]
     activation: Activation | None = None  # for gate and up together
+    slots: torch.Tensor | None = None  # where in `data` each matrix is, or -1; otherwise they are in order
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        count, panels, panel_bytes = self.data.shape
+        count, _, panel_bytes = self.data.shape
         return {
             "weights": self.data.data_ptr(),
-            "count": count,
-            "panels": panels,
+            "count": count if self.slots is None else len(self.slots),
+            "slots_of": self.slots,
+            "matrix_bytes": self.data.stride(0),
             "panel_bytes": panel_bytes,
             "rows": self.rows,
             "columns": self.columns,
@@ -63,6 +65,14 @@ class Activations:
     values: torch.Tensor
     squares: torch.Tensor | None = None  # each row's sum of squares, in parts
     epsilon: float = 0.0
+
+    @property
+    def divided(self) -> torch.Tensor:
+        """For a product that cannot do the division."""
+        if self.squares is None:
+            return self.values
+        inverse = (self.squares.sum(1, keepdim=True) / self.values.shape[1] + self.epsilon).rsqrt()
+        return (self.values * inverse).to(self.values.dtype)
 
     @property
     def norm_arguments(self) -> dict[str, Any]:
@@ -126,13 +136,17 @@ def gemv(
 ) -> None:
     blocks = ceil_div(weights.rows, PANEL_ROWS)
     slots = arguments["top_k"] if indexing == "kChoices" else 2 if output == "kGated" else 1
-    unroll, parts = _divide_columns(weights, slots, blocks * passes[0] * passes[1])
-    tokens = GEMV_TOKENS if indexing == "kDense" and len(inputs.values) > 1 else 1
+    # The parts order the sums. A token's must not depend on the few others beside it.
+    alone = {"kPair": arguments.get("top_k"), "kChoices": 1}.get(indexing) or passes[0]
+    _, parts = _divide_columns(weights, slots, blocks * alone * passes[1])
+    unroll, warps = _divide_columns(weights, slots, blocks * passes[0] * passes[1])
+    tokens = GEMV_TOKENS if indexing != "kChoices" and len(inputs.values) > 1 else 1
+    own_parts = ceil_div(parts, warps)
     _gemv(
-        (blocks, *passes), 32 * max(4, slots * parts),
+        (blocks, *passes), 32 * max(4, slots * ceil_div(parts, own_parts)),
         {"ENCODING": weights.method.title(), "INDEXING": indexing, "OUTPUT": output, "UNROLL": unroll,
          "TOKENS": tokens, "BLOCKS": 2 if tokens == 1 else 1, **weights.macros},
-        parts=parts, inputs=inputs.values, input_stride=inputs.values.stride(0),
+        parts=parts, own_parts=own_parts, inputs=inputs.values, input_stride=inputs.values.stride(0),
         **weights.arguments, **inputs.norm_arguments, **arguments,
     )  # fmt: skip
 
@@ -148,7 +162,7 @@ def _divide_columns(weights: PackedMatrices, slots: int, blocks: int) -> tuple[i
         if ENCODINGS[weights.method].bits >= 16 or (slots > 2 and fill <= 1) or (slots == 1 and fill > 4)
         else 2
     )
-    return unroll, max(1, min(ceil_div(chunks, unroll), warps // slots))
+    return unroll, ceil_div(chunks, max(unroll, ceil_div(chunks, max(1, warps // slots))))
 
 
 def tile_size(pairs_per_expert: float) -> int:
@@ -169,6 +183,6 @@ def gemm(
         (ceil_div(weights.data.shape[1], 2 * warps), *passes), 32 * warps,
         {"ENCODING": weights.method.title(), "OUTPUT": output, "TILE": tile, "WARPS": warps,
          "BLOCKS": blocks, **weights.macros},
-        inputs=inputs, input_stride=inputs.stride(0), pairs_per_input=pairs_per_input,
-        **weights.arguments, **arguments,
+        panels=weights.data.shape[1], inputs=inputs, input_stride=inputs.stride(0),
+        pairs_per_input=pairs_per_input, **weights.arguments, **arguments,
     )  # fmt: skip

@@ -16,6 +16,7 @@ _route, _sort_pairs = Kernel("routing.cu", "route"), Kernel("routing.cu", "sort_
 class Routing:
     ranks: torch.Tensor  # int32 [tokens, top_k]; -1 for padding
     weights: torch.Tensor  # float32
+    guesses: torch.Tensor | None = None  # the ranks that the next layer's router chooses for the same inputs
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,22 @@ def route(
     tokens: torch.Tensor,
     rank_of: torch.Tensor,
     counts: torch.Tensor,
+    next_logits: int = 0,
 ) -> Routing:
-    """`rank_of` has each expert's rank. `counts` gains one for each choice."""
-    shape = len(logits), router.top_k
-    routing = Routing(rank_of.new_empty(shape), logits.new_empty(shape))
+    """`rank_of` has each expert's rank. `counts` gains one for each choice.
+
+    `next_logits` is the column of the next layer's, whose ranks and corrections must follow these in memory.
+    """
+    shape, layers = (len(logits), router.top_k), 2 if next_logits else 1
+    ranks, *guesses = rank_of.new_empty((layers, *shape))
+    routing = Routing(ranks, logits.new_empty(shape), *guesses)
     _route(
-        (ceil_div(len(logits), _WARPS), 1, 1), 32 * min(_WARPS, len(logits)), _macros(len(rank_of)),
+        (ceil_div(len(logits), _WARPS), layers, 1), 32 * min(_WARPS, len(logits)), _macros(len(rank_of)),
         tokens=tokens, num_tokens=len(logits), logits=logits, logit_stride=logits.stride(0),
         experts=len(rank_of), corrections=corrections, uses_sigmoid=router.scoring == "sigmoid",
         top_k=router.top_k, normalizes=router.normalize, scale=router.scale, groups=router.groups,
         top_groups=router.top_groups, sums_two=router.group_score == "top2", rank_of=rank_of,
-        ranks=routing.ranks, routing=routing.weights, counts=counts,
+        ranks=routing.ranks, routing=routing.weights, counts=counts, next_logits=next_logits,
     )  # fmt: skip
     return routing
 

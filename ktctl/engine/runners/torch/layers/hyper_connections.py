@@ -48,7 +48,7 @@ class HyperConnection:
     def __init__(self, weights: Weights, role: str) -> None:
         facts = weights.facts
         self._rank, width = facts.stream_rank, facts.residual_streams * facts.hidden_size
-        inject = {} if role == "final" else {f"{role}_mix_inject": facts.residual_streams}
+        inject = {} if role.endswith("final") else {f"{role}_mix_inject": facts.residual_streams}
         self._down = weights.joined_roles(width, **{f"{role}_mix_down": self._rank}, **inject)
         self._up = weights.linear(self._rank, None, **{f"{role}_mix_up": width})
 

@@ -45,9 +45,9 @@ class GroupIndexer:
         )
         self._macros = {"HEADS": heads, "DIM": dim, "POOL": pool, "PAGE_TOKENS": PAGE_TOKENS}
 
-    def __call__(self, hidden: Activations, batch: Batch) -> Lookup:
-        """A table for each token, whose pages are groups."""
-        tokens, macros, top = len(batch), self._macros, self._top
+    def store(self, hidden: Activations, batch: Batch) -> torch.Tensor:
+        """Writes the keys, and returns the queries."""
+        tokens, macros = len(batch), self._macros
         pages = {"pages": batch.pages, "pages_stride": batch.pages.stride(0)}
         inputs = joined_linear(self._input, hidden)
         queries = inputs.new_empty((tokens, self._heads, self._dim), dtype=torch.float32)
@@ -56,6 +56,12 @@ class GroupIndexer:
             sequences=batch.sequences, inputs=inputs, queries=queries, keys=self.keys, pooled=self.pooled,
             **pages, **self._norms,
         )  # fmt: skip
+        return queries
+
+    def __call__(self, hidden: Activations, batch: Batch) -> Lookup:
+        """A table for each token, whose pages are groups."""
+        tokens, macros, top, queries = len(batch), self._macros, self._top, self.store(hidden, batch)
+        pages = {"pages": batch.pages, "pages_stride": batch.pages.stride(0)}
         table, places = batch.pages.new_empty((tokens, top + 1)), batch.pages.new_empty(tokens)
         groups = batch.pages.shape[1] * PAGE_TOKENS // self._pool
         scores = queries.new_empty((min(tokens, max(1, spec.SCORE_BLOCK_BYTES // (4 * groups))), groups))

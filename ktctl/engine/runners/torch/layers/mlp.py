@@ -1,13 +1,16 @@
 """What follows attention in a layer: a dense MLP, or routed experts with perhaps a shared one."""
 
+from functools import partial
+
 import torch
 
 from ktctl.engine.runners.torch.batch import Batch
+from ktctl.engine.runners.torch.experts.gpu import ResidentExperts
 from ktctl.engine.runners.torch.experts.hybrid import HybridExperts
 from ktctl.engine.runners.torch.kernels.products import Activations, linear
 from ktctl.engine.runners.torch.kernels.residual import Residual
 from ktctl.engine.runners.torch.kernels.routing import route
-from ktctl.engine.runners.torch.layers.router import load_router
+from ktctl.engine.runners.torch.layers.router import Routers
 from ktctl.engine.runners.torch.layers.weights import Weights
 
 
@@ -28,26 +31,38 @@ class DenseMlp:
 
 
 class SparseMlp:
-    """`index` counts the layers with experts, and `counts` is this one's row of the routing counts."""
+    """`index` is its place in `routers` and `experts`, and `counts` its row of the routing counts."""
 
-    def __init__(self, weights: Weights, experts: HybridExperts, index: int, counts: torch.Tensor) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        routers: Routers,
+        experts: HybridExperts | ResidentExperts,
+        index: int,
+        counts: torch.Tensor,
+    ) -> None:
         facts = weights.facts
-        self._experts, self._index, self._counts = experts, index, counts
-        self._config = weights.config.router
-        self._gates_shared = facts.shared_width > 0 and "shared_router" in weights
-        # The shared expert's gate is one more row.
-        rows = {"router": facts.num_experts} | ({"shared_router": 1} if self._gates_shared else {})
-        self._router = load_router(weights, **rows)
-        self._corrections = weights.vector("router_correction", facts.num_experts)
+        self._experts, self._index = experts, index
+        looks_ahead = experts.looks_ahead and index + 1 < len(experts.ranks)
+        self._router = routers.product(index, looks_ahead)
+        self._route = partial(
+            route,
+            weights.config.router,
+            corrections=None if routers.corrections is None else routers.corrections[index],
+            rank_of=experts.ranks[index],
+            counts=counts,
+            next_logits=looks_ahead * routers.pitch,
+        )
+        self._shared_gate = facts.num_experts if routers.gates_shared else None
         self._shared = DenseMlp(weights, facts.shared_width, "shared_") if facts.shared_width else None
 
     def __call__(
         self, hidden: Activations, batch: Batch, residual: Residual, gain: torch.Tensor | None
     ) -> Activations:
         logits = self._router(hidden)
-        ranks = self._experts.placements[self._index].ranks
-        routing = route(self._config, logits, self._corrections, batch.tokens, ranks, self._counts)
+        routing = self._route(logits, tokens=batch.tokens)
         self._experts.start(self._index, hidden, routing)
         if self._shared:
-            self._shared(hidden, batch, residual, None, logits[:, -1] if self._gates_shared else None)
+            gates = None if self._shared_gate is None else logits[:, self._shared_gate]
+            self._shared(hidden, batch, residual, None, gates)
         return self._experts.finish(self._index, hidden, routing, residual, gain)

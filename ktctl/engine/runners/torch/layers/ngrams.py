@@ -31,6 +31,8 @@ class NgramLayer:
         self._taps = weights.upload(weights.floats("ngram_conv", channels, 1, shape.conv_kernel)[:, 0].T)
         rows = 1 + STATES_PER_CACHE * spec.cache_sizes(facts, weights.engine).sequences
         self.history = embeddings.new_zeros((rows, shape.conv_tokens, channels))
+        # The history before a batch with guesses, and then that batch's own rows.
+        self._rows = self.history.new_zeros((shape.conv_tokens + SNAPSHOT_MARGIN, channels))
 
     def __call__(self, streams: Streams, batch: Batch) -> None:
         (tokens, count, hidden), (_, reach, channels) = streams.values.shape, self.history.shape
@@ -55,4 +57,10 @@ class NgramLayer:
             (tokens, blocks, 1), 128, {}, tokens=batch.tokens, taps=self._taps, dilation=self._dilation,
             streams=streams.values, **common,
         )  # fmt: skip
+        if batch.has_guesses:
+            self._rows[:reach] = self.history[batch.sequences[:, 2]][0]
+            self._rows[reach:][:tokens] = normed.view(tokens, -1)
         _remember((len(batch.sequences), blocks, 1), 128, {}, snapshot_margin=SNAPSHOT_MARGIN, **common)
+
+    def roll_back(self, state: int, kept: int) -> None:
+        self.history[state] = self._rows[kept:][: self.history.shape[1]]

@@ -38,11 +38,20 @@ class PagedAttention:
         selected: Lookup | None = None,
     ) -> torch.Tensor:
         """Queries are [tokens, heads, width], before their norm and RoPE, and so is the result."""
-        pages = batch.window_pages if self.slides else batch.pages
-        queries = rope_and_store(
-            queries, keys, values, self._norms, self._interleaved, self.store, batch, pages
-        )
+        queries, pages = self.rope_and_store(batch, queries, keys, values), self._pages(batch)
         if len(batch) <= self._few_tokens and not selected:
             return attend(queries, latent_queries, self.store, batch, pages, self._scoring, gates)
         lookup = selected or Lookup(pages, PAGE_TOKENS, batch.positions, batch.sequences)
-        return flash_attend(queries, latent_queries, self.store, lookup, self._scoring, gates)
+        return flash_attend(
+            queries, latent_queries, self.store, lookup, self._scoring, gates, batch.has_guesses
+        )
+
+    def rope_and_store(
+        self, batch: Batch, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    ) -> torch.Tensor:
+        return rope_and_store(
+            queries, keys, values, self._norms, self._interleaved, self.store, batch, self._pages(batch)
+        )
+
+    def _pages(self, batch: Batch) -> torch.Tensor:
+        return batch.window_pages if self.slides else batch.pages

@@ -91,7 +91,7 @@ class Weights:
         """For `joined_linear`. Neighbours that are stored alike share a product."""
         parts, start = [], 0
         for _, run in groupby(
-            matrices, lambda matrix: (kept_encoding(self.facts, matrix), self._keeps_codes(matrix))
+            matrices, lambda matrix: (kept_encoding(self.facts, matrix), _can_hold(self.method, matrix))
         ):
             alike = list(run)
             stop = start + sum(matrix.shape[0] for matrix in alike)
@@ -112,14 +112,16 @@ class Weights:
         method = self._encoding(matrices, method)
         return upload_matrices([Stacked(matrix) for matrix in matrices], method, self.place)
 
-    def _keeps_codes(self, matrix: Matrix) -> bool:
-        """Whether its own FP8 codes are kept, while the checkpoint's other matrices stay bfloat16."""
-        return self.method == "fp8" and has_usable_codes(matrix)
-
     def _encoding(self, matrices: Sequence[Matrix], method: str) -> str:
         if own := [kept for matrix in matrices if (kept := kept_encoding(self.facts, matrix))]:
             return common_encoding(*own)
-        return "bf16" if method == "fp8" and not all(map(has_usable_codes, matrices)) else method
+        return method if all(_can_hold(method, matrix) for matrix in matrices) else "bf16"
+
+
+def _can_hold(method: str, matrix: Matrix) -> bool:
+    return not spec.only_keeps(method) or (
+        has_usable_codes(matrix) if method == "fp8" else matrix.encoding == method
+    )
 
 
 def _check_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -1,5 +1,6 @@
 """Gated DeltaNet: a recurrent state in place of a KV cache."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -16,12 +17,14 @@ from ktctl.engine.spec import SNAPSHOT_MARGIN, STATES_PER_CACHE
 from ktctl.model.facts import DeltaNet
 from ktctl.weights.matrices import Matrix, RowSlice
 
-_step, _convolve, _gate = (Kernel("delta_net.cu", f"delta_{name}") for name in ("step", "convolve", "gate"))
+_step, _convolve, _gate, _roll_back = (
+    Kernel("delta_net.cu", f"delta_{name}") for name in ("step", "convolve", "gate", "roll_back")
+)
 
 
 class GatedDeltaNet:
     def __init__(self, weights: Weights, shape: DeltaNet) -> None:
-        self._shape, heads = shape, shape.value_heads
+        self.shape, heads = shape, shape.value_heads
         self._inputs = weights.joined(_projections(weights, shape))
         self.output = weights.linear(shape.value_channels, delta_output=weights.facts.hidden_size)
         self._decay = {
@@ -41,14 +44,15 @@ class GatedDeltaNet:
         self.rings = self.states.new_zeros(
             (rows, spec.CONV_RING_TOKENS, shape.channels), dtype=torch.bfloat16
         )
-        self._macros = {
+        self.updates = self.states.new_zeros((SNAPSHOT_MARGIN, heads, shape.key_dim + shape.value_dim + 1))
+        self.macros = {
             "KEY_HEADS": shape.key_heads, "VALUE_HEADS": heads, "KEY": shape.key_dim,
             "VALUE": shape.value_dim, "TILED_OUTPUT": int(shape.tiled_output),
             "TAPS": shape.conv_kernel, "RING": spec.CONV_RING_TOKENS, "SNAPSHOT_MARGIN": SNAPSHOT_MARGIN,
         }  # fmt: skip
 
     def __call__(self, hidden: Activations, batch: Batch) -> torch.Tensor:
-        shape, macros, tokens, heads = self._shape, self._macros, len(batch), self._shape.value_heads
+        shape, macros, tokens, heads = self.shape, self.macros, len(batch), self.shape.value_heads
         inputs = joined_linear(self._inputs, hidden)
         if self._gates_by_sigmoid:
             sigmoid_as_silu(inputs.narrow(1, shape.channels, shape.value_channels))
@@ -72,10 +76,26 @@ class GatedDeltaNet:
             _gate((tokens, ceil_div(heads, 8), 1), 256, macros, outputs=outputs, **common, **self._norm)
         _step(
             (heads, len(batch.sequences), 1), 4 * shape.value_dim, macros, states=self.states,
-            rings=self.rings,
+            rings=self.rings, updates=self.updates if batch.has_guesses else None,
             outputs=outputs, **common, **self._decay, **self._norm,
         )  # fmt: skip
         return outputs
+
+
+class Rollback:
+    """Redoes the first tokens of a batch with guesses from the state before it, in all layers at once."""
+
+    def __init__(self, layers: Sequence[GatedDeltaNet]) -> None:
+        self._first = layers[0]
+        addresses = [(layer.states.data_ptr(), layer.updates.data_ptr()) for layer in layers]
+        self._layers = torch.tensor(addresses, device=layers[0].states.device)
+
+    def __call__(self, state: int, kept: int) -> None:
+        shape = self._first.shape
+        _roll_back(
+            (shape.value_heads, len(self._layers), 1), 4 * shape.value_dim, self._first.macros,
+            layers=self._layers, row=state, kept=kept,
+        )  # fmt: skip
 
 
 def _projections(weights: Weights, shape: DeltaNet) -> list[Matrix]:

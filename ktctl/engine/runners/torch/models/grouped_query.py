@@ -42,8 +42,16 @@ class GroupedQueryAttention:
         self.attention = PagedAttention(weights, facts.num_kv_heads, (dim, dim), norms, window)
 
     def __call__(self, hidden: Activations, batch: Batch, selected: Lookup | None = None) -> torch.Tensor:
-        queries, gates, keys, values = joined_linear(self._input, hidden).split(self._widths, dim=1)
-        queries = queries.unflatten(1, (self._heads, -1))
+        queries, gates, keys, values = self._project(hidden)
         return self.attention(
             batch, queries, keys, values, gates=gates if gates.numel() else None, selected=selected
         ).flatten(1)
+
+    def store(self, hidden: Activations, batch: Batch) -> None:
+        """Only writes the KV cache."""
+        queries, _, keys, values = self._project(hidden)
+        self.attention.rope_and_store(batch, queries, keys, values)
+
+    def _project(self, hidden: Activations) -> tuple[torch.Tensor, ...]:
+        queries, *others = joined_linear(self._input, hidden).split(self._widths, dim=1)
+        return queries.unflatten(1, (self._heads, -1)), *others

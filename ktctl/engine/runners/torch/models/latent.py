@@ -49,6 +49,11 @@ class MultiHeadLatentAttention:
         )
         return linear(self._to_value, Activations(mixed)).flatten(1)
 
+    def store(self, hidden: Activations, batch: Batch) -> None:
+        """Only writes the KV cache."""
+        _, latent, rotary_key = joined_linear(self._input, hidden).split(self._widths, dim=1)
+        self.attention.rope_and_store(batch, rotary_key[:, None][:, :0], rotary_key, latent)
+
 
 def _expansions(weights: Weights, rank: int, key_dim: int) -> tuple[list[Matrix], list[Matrix]]:
     """Each head's transposed projection to keys, and its projection to values."""

@@ -41,7 +41,7 @@ class Qwen4Decoder(Decoder):
         )
 
     def run(self, batch: Batch, last_drawn: torch.Tensor, num_layers: int | None = None) -> None:
-        results = self._embed(batch, last_drawn)
+        results = self.embed(batch, last_drawn, self._stream)
         streams = Streams(self._streams[: len(batch)], results.values, self.config.norm_epsilon)
         for index, layer in enumerate(self.layers[:num_layers]):
             (read_for_mixer, read_for_mlp), mixer = self._reads[index], layer.mixer
@@ -56,9 +56,17 @@ class Qwen4Decoder(Decoder):
             layer.mlp(read_for_mlp(streams, layer.mlp_norm), batch, results, None)
         streams.norm(None)
 
-    def hidden_states(self, rows: torch.Tensor) -> torch.Tensor:
-        chosen = Streams(self._streams.index_select(0, rows), None, self.config.norm_epsilon)
+    def roll_back(self, state: int, kept: int) -> None:
+        super().roll_back(state, kept)
+        for layer in self._ngram_layers.values():
+            layer.roll_back(state, kept)
+
+    def hidden_states(self, rows: torch.Tensor | slice) -> torch.Tensor:
+        chosen = Streams(self._streams[rows], None, self.config.norm_epsilon)
         return self._final_read(chosen, self._final_norm).values
+
+    def mtp_inputs(self, rows: slice) -> torch.Tensor:
+        return self._streams[rows]
 
     def _load_norm(self, weights: Weights, role: str) -> torch.Tensor:
         return weights.norm(f"{role}_mix_norm", weights.facts.residual_streams * weights.facts.hidden_size)

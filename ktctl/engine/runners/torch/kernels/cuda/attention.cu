@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
            bf16* parts, float* part_logs, int* arrivals, bf16* outputs) {
   alignas(16) __shared__ bf16 warp_means[WARPS][kHeads][64 * kValueRuns];
   __shared__ float warp_logs[WARPS][kHeads];
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = blockIdx.z;
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = blockIdx.x;
   const int group = heads / kv_heads, tiles = ceil_div(group, kHeads), kv_head = blockIdx.y / tiles;
   const int first_head = kv_head * group + blockIdx.y % tiles * kHeads;
   const int live_heads = min(kHeads, group - int(blockIdx.y) % tiles * kHeads);
@@ -84,13 +84,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   const int oldest = max(0, token.position - window + 1), base = oldest / kWarpKeys * kWarpKeys;
   const int length = token.position + 1 - base;
   const int share =
-      ceil_div(max(ceil_div(length, gridDim.x), shortest_split), WARPS * kWarpKeys) * WARPS * kWarpKeys;
-  const int splits = max(1, ceil_div(length, share)), end = base + min(length, int(blockIdx.x + 1) * share);
+      ceil_div(max(ceil_div(length, gridDim.z), shortest_split), WARPS * kWarpKeys) * WARPS * kWarpKeys;
+  const int splits = max(1, ceil_div(length, share)), end = base + min(length, int(blockIdx.z + 1) * share);
   pages += token.sequence * pages_stride;
-  int start = base + blockIdx.x * share + warp * kWarpKeys;
+  int start = base + blockIdx.z * share + warp * kWarpKeys;
   int slot = start < end ? slot_of(pages, start) : 0;
+  if (blockIdx.z >= splits) return;  // before the wait, to make room for blocks that have work
   await_previous_kernel();
-  if (blockIdx.x >= splits) return;
 
   const u64 query_row = u64(row) * heads + first_head + min(g, live_heads - 1);
   float mixed[kValueRuns][4][4] = {}, peak = kUnseen, total = 0;
@@ -205,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     if (splits == 1) {
       finish(mean, first_head + head, column);
     } else {
-      const u64 part = (u64(row) * heads + first_head + head) * gridDim.x + blockIdx.x;
+      const u64 part = (u64(row) * heads + first_head + head) * gridDim.z + blockIdx.z;
       mean.write(parts + part * VALUE + column);
       if (column == 0) part_logs[part] = mean.peak + __logf(mean.total);
     }
@@ -213,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   if (splits == 1 || !arrives_last(arrivals + row * gridDim.y + blockIdx.y, splits)) return;
   for (int item = 4 * threadIdx.x; item < live_heads * VALUE; item += 4 * blockDim.x) {
     const int head = first_head + item / VALUE, column = item % VALUE;
-    const u64 first_part = (u64(row) * heads + head) * gridDim.x;
+    const u64 first_part = (u64(row) * heads + head) * gridDim.z;
     const bf16* own_parts = parts + first_part * VALUE + column;
     Mean mean;
     for (int batch = 0; batch < splits; batch += kMergedAtOnce) {

@@ -44,12 +44,25 @@ __device__ inline float log_decay(const bf16* row, int head, float rate, float b
   return -rate * (x > 20 ? x : log1pf(__expf(x)));
 }
 
+// All that a token does to one head's state.
+struct Update {
+  float key[KEY], corrections[VALUE], decay;
+};
+
+__device__ inline void apply(float (&state)[kOwnRows], float decay, const float* key, float correction) {
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) state[i] = fmaf(key[i], correction, decay * state[i]);
+}
+
 // A block takes one value head of one sequence, and a thread a quarter of a column of its state.
+// Given `updates`, it leaves those and the old state, in row 0, for `delta_roll_back`.
 extern "C" __global__ void __launch_bounds__(kParts* VALUE)
     delta_step(const Token* tokens, const Sequence* sequences, const bf16* inputs, int stride,
                const float* taps, const float* rates, const float* rate_biases, const float* gain,
-               float epsilon, float* states, bf16* rings, bf16* outputs) {
-  alignas(16) __shared__ float vectors[2 * KEY + VALUE];
+               float epsilon, float* states, bf16* rings, bf16* outputs, Update* updates) {
+  constexpr int kInputs = 2 * KEY + VALUE;
+  alignas(16) __shared__ float all_vectors[SNAPSHOT_MARGIN][kInputs];
+  __shared__ float output_gates[SNAPSHOT_MARGIN][VALUE], betas[SNAPSHOT_MARGIN], decays[SNAPSHOT_MARGIN];
   __shared__ float column_sums[kParts][2][VALUE], dots[kParts][3];
   const Sequence sequence = sequences[blockIdx.y];
   if (!sequence.count) return await_previous_kernel();
@@ -72,21 +85,43 @@ extern "C" __global__ void __launch_bounds__(kParts* VALUE)
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) stored[kValues * KEY + i * VALUE] = state[i];
   }
+  if (updates) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) states[(head * KEY + part * kOwnRows + i) * VALUE + column] = state[i];
+  }
 
-  for (int token = first; token < sequence.count; ++token) {
-    const bf16* row = window.row(token);
-    const float z = low(row[kChannels + head * VALUE + column]), b = low(row[kGates + head]);
-    const float decay = __expf(log_decay(row, head, rate, rate_bias));
-    for (int i = threadIdx.x; i < 2 * KEY + VALUE; i += blockDim.x) {
-      const int channel = channel_of(i);
+  // Every token's inputs are fetched at once, so that the loop below never waits for memory.
+  const int count = sequence.count - first;
+  for (int token = part; token < count; token += kParts) {
+    const bf16* row = window.row(first + token);
+    output_gates[token][column] = silu(low(row[kChannels + head * VALUE + column]));
+    if (column == 0)
+      betas[token] = sigmoid(low(row[kGates + head])),
+      decays[token] = __expf(log_decay(row, head, rate, rate_bias));
+  }
+  for (int i = threadIdx.x; i < kInputs; i += blockDim.x) {
+    const int channel = channel_of(i);
+    float values[TAPS - 1 + SNAPSHOT_MARGIN], weights[TAPS];
+#pragma unroll
+    for (int at = 0; at < TAPS - 1 + SNAPSHOT_MARGIN; ++at) {
+      const bf16* row = at < TAPS - 1 + count ? window.row(first + at - TAPS + 1) : nullptr;
+      values[at] = row ? low(row[channel]) : 0;
+    }
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) weights[tap] = taps[tap * kChannels + channel];
+#pragma unroll
+    for (int token = 0; token < SNAPSHOT_MARGIN; ++token) {
+      if (token >= count) break;
       float sum = 0;
 #pragma unroll
-      for (int tap = 0; tap < TAPS; ++tap)
-        if (const bf16* earlier = window.row(token - TAPS + 1 + tap))
-          sum += low(earlier[channel]) * taps[tap * kChannels + channel];
-      vectors[i] = silu(sum);
+      for (int tap = 0; tap < TAPS; ++tap) sum = fmaf(values[token + tap], weights[tap], sum);
+      all_vectors[token][i] = silu(sum);
     }
-    __syncthreads();
+  }
+  __syncthreads();
+
+  for (int token = 0; token < count; ++token) {
+    const float *vectors = all_vectors[token], decay = decays[token];
     const float *query = vectors + part * kOwnRows, *key = query + KEY;
     float recalled = 0, read = 0, key_key = 0, query_query = 0, query_key = 0;
 #pragma unroll
@@ -111,14 +146,19 @@ extern "C" __global__ void __launch_bounds__(kParts* VALUE)
     // The L2 norms of key and query are applied to these sums, not to the vectors.
     const float key_norm = rsqrtf(key_key + kL2Epsilon);
     const float correction =
-        key_norm * sigmoid(b) * (vectors[2 * KEY + column] - decay * key_norm * recalled);
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) state[i] = decay * state[i] + key[i] * correction;
+        key_norm * betas[token] * (vectors[2 * KEY + column] - decay * key_norm * recalled);
+    apply(state, decay, key, correction);
+    if (updates) {
+      Update& update = updates[token * VALUE_HEADS + head];
+      for (int i = threadIdx.x; i < KEY; i += blockDim.x) update.key[i] = vectors[KEY + i];
+      if (part == 0) update.corrections[column] = correction;
+      if (threadIdx.x == 0) update.decay = decay;
+    }
     const float result = rsqrtf(KEY * (query_query + kL2Epsilon)) * (decay * read + query_key * correction);
     const float inverse = rsqrtf(block_reduce<Sum>(part == 0 ? result * result : 0) / VALUE + epsilon);
     if (part == 0)
-      outputs[u64(sequence.start + token) * kValues + output_column(head) + column] =
-          make_pair(result * inverse * own_gain * silu(z), 0);
+      outputs[u64(sequence.start + first + token) * kValues + output_column(head) + column] =
+          make_pair(result * inverse * own_gain * output_gates[token][column], 0);
   }
 #pragma unroll
   for (int i = 0; i < kOwnRows; ++i) stored[i * VALUE] = state[i];
@@ -129,9 +169,32 @@ extern "C" __global__ void __launch_bounds__(kParts* VALUE)
     for (int token = first - TAPS + 1; first && token < first; ++token)
       if (const bf16* row = window.row(token))
         window.in_ring(token)[RING * kChannels + channel] = row[channel];
-    for (int token = max(0, sequence.count - TAPS + 1); token < sequence.count; ++token)
+    for (int token = updates ? 0 : max(0, sequence.count - TAPS + 1); token < sequence.count; ++token)
       window.in_ring(token)[channel] = window.row(token)[channel];
   }
+}
+
+struct Layer {
+  float* states;
+  const Update* updates;
+};
+
+// As `delta_step`, but blockIdx.y counts layers. The convolution's ring goes by position, so it needs
+// nothing.
+extern "C" __global__ void __launch_bounds__(kParts* VALUE)
+    delta_roll_back(const Layer* layers, int row, int kept) {
+  const Layer layer = layers[blockIdx.y];
+  const int head = blockIdx.x, column = threadIdx.x % VALUE, first = threadIdx.x / VALUE * kOwnRows;
+  float *old = layer.states + (head * KEY + first) * VALUE + column, state[kOwnRows];
+  await_previous_kernel();
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) state[i] = old[i * VALUE];
+  for (int token = 0; token < kept; ++token) {
+    const Update& update = layer.updates[token * VALUE_HEADS + head];
+    apply(state, update.decay, update.key + first, update.corrections[column]);
+  }
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) old[u64(row) * kValues * KEY + i * VALUE] = state[i];
 }
 
 __device__ inline bool is_chunked(const Token& token, const Sequence* sequences, int row) {

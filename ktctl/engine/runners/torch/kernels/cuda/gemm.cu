@@ -15,10 +15,11 @@ constexpr int kCopyRows = 32 * WARPS / kCopiesPerRow;
 __device__ inline float usable(float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
-    gemm(const byte* weights, const float* bias, int panels, int panel_bytes, int bias_rows, int rows,
-         int columns, const bf16* inputs, int input_stride, int input_matrix_stride, int tokens,
-         const int* tile_ranks, const int* tile_pairs, int pairs_per_input, int first_rank, int count,
-         void* outputs, float scale, float alpha, float limit, float up_offset) {
+    gemm(const byte* weights, const int* slots_of, u64 matrix_bytes, const float* bias, int panels,
+         int panel_bytes, int bias_rows, int rows, int columns, const bf16* inputs, int input_stride,
+         int input_matrix_stride, int tokens, const int* tile_ranks, const int* tile_pairs,
+         int pairs_per_input, int first_rank, int count, void* outputs, float scale, float alpha, float limit,
+         float up_offset) {
   alignas(16) __shared__ bf16 tiles[2][TILE][kTilePitch];
   __shared__ int pairs[TILE];
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, chunks = ceil_div(columns, kChunkColumns);
@@ -26,7 +27,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
   await_previous_kernel();
   const int matrix = tile_ranks ? tile_ranks[blockIdx.y] - first_rank : blockIdx.z;
   if (matrix < 0 || matrix >= count) return;
-  const byte* panel = weights + (u64(matrix) * panels + min(2 * panel_pair, panels - 2)) * panel_bytes;
+  const int stored = slots_of ? slots_of[matrix] : matrix;
+  if (stored < 0) return;
+  const byte* panel = weights + stored * matrix_bytes + u64(min(2 * panel_pair, panels - 2)) * panel_bytes;
 
   ENCODING next[2];
   const auto load_chunks = [&](int chunk) {

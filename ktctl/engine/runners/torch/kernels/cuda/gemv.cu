@@ -1,8 +1,9 @@
-// A packed matrix times a few tokens. A block takes one panel, and its warps divide the columns.
+// A packed matrix times a few tokens. A block takes one panel, whose columns are summed in `parts`. A warp
+// takes `own_parts` of them, so the work can be divided in several ways without a change to any sum.
 //
 // ENCODING is a decoder, and a warp keeps UNROLL chunks in flight. INDEXING says what blockIdx.y counts:
 //   kDense   TOKENS tokens, which is 1 or 8; blockIdx.z is the matrix, as for the heads of latent attention
-//   kPair    one token's choice of one expert
+//   kPair    one token's choice of one expert; with 8 TOKENS, the first such pair stands for all
 //   kChoices one token, with all its experts, whose weighted results are summed
 #include "encodings.cuh"
 
@@ -18,52 +19,66 @@ constexpr int kLoadColumns = TOKENS == 1 ? 256 : kBlockColumns,
 // With `squares`, the inputs are a norm's but for its division, and `squares` adds up to what it divides by.
 // kResidual adds to the residual stream and, given the next norm's `gain`, leaves such inputs in turn.
 extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
-    gemv(const byte* weights, const float* bias, int panels, int panel_bytes, int bias_rows, int rows,
-         int columns, int parts, const bf16* inputs, int input_stride, int input_matrix_stride, int tokens,
-         const float* squares, int num_squares, float epsilon, const int* ranks, const float* routing,
-         int top_k, int first_rank, int count, void* outputs, float scale, float alpha, float limit,
-         float up_offset, float* residual, const float* gain, float* output_squares, const float* gates,
-         int gate_stride) {
+    gemv(const byte* weights, const int* slots_of, u64 matrix_bytes, const float* bias, int panel_bytes,
+         int bias_rows, int rows, int columns, int parts, int own_parts, const bf16* inputs, int input_stride,
+         int input_matrix_stride, int tokens, const float* squares, int num_squares, float epsilon,
+         const int* ranks, const float* routing, int top_k, int first_rank, int count, void* outputs,
+         float scale, float alpha, float limit, float up_offset, float* residual, const float* gain,
+         float* output_squares, const float* gates, int gate_stride) {
   __shared__ float partial[kMaxWarps][TOKENS][kPanelRows];
   alignas(16) __shared__ bf16 staged[kMaxWarps][kSpan];
   __shared__ int matrices[kMaxWarps];
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int slots = INDEXING == kChoices ? top_k : OUTPUT == kGated ? 2 : 1;
-  const int slot = warp / parts, chunks = ceil_div(columns, kChunkColumns);
+  const int slot_warps = ceil_div(parts, own_parts), slot = warp / slot_warps;
+  const int chunks = ceil_div(columns, kChunkColumns), part_chunks = ceil_div(chunks, parts);
+  constexpr bool kShares = INDEXING == kPair && TOKENS > 1;
   const int first_row = INDEXING == kDense ? TOKENS * blockIdx.y : blockIdx.y;
-  const int live_tokens = INDEXING == kDense ? min(TOKENS, tokens - first_row) : 1;
+  const int live_tokens = INDEXING == kDense ? min(TOKENS, tokens - first_row) : kShares ? tokens : 1;
   const int pair = INDEXING == kChoices ? blockIdx.y * top_k + min(slot, top_k - 1) : blockIdx.y;
-  const int first_token = INDEXING == kPair ? pair / top_k : first_row;
+  const int first_token = kShares ? 0 : INDEXING == kPair ? pair / top_k : first_row;
 
   // Only gate and up must wait to know their weights. Down follows them, by when the ranks are old.
   if (INDEXING == kPair) await_previous_kernel();
-  int matrix = blockIdx.z;
+  int matrix = blockIdx.z, stored = matrix;
+  int own_pair = 0;  // of token g with this expert, or -1
   if (INDEXING != kDense) {
     matrix = __ldcg(ranks + pair) - first_rank;
-    if (matrix >= count) matrix = -1;
-    if (INDEXING == kPair && matrix < 0) return;
+    if (kShares) {
+      own_pair = -1;
+#pragma unroll
+      for (int choice = t; choice < kMaxWarps; choice += 4)
+        if (g < tokens && choice < top_k && __ldcg(ranks + g * top_k + choice) - first_rank == matrix)
+          own_pair = g * top_k + choice;
+      own_pair = warp_reduce<Max, 4>(own_pair);
+      if (__ballot_sync(kAllLanes, own_pair >= 0 && own_pair < pair)) return;
+    }
+    stored = unsigned(matrix) >= count ? -1 : slots_of ? __ldcg(slots_of + matrix) : matrix;
+    if (INDEXING == kPair && stored < 0) return;
   }
-  const bool works = slot < slots && matrix >= 0;
-  const byte* panel =
-      weights +
-      (u64(matrix) * panels + (OUTPUT == kGated ? 2 * blockIdx.x + slot : blockIdx.x)) * panel_bytes;
+  const bool works = slot < slots && stored >= 0;
+  const byte* panel = weights + stored * matrix_bytes +
+                      u64(OUTPUT == kGated ? 2 * blockIdx.x + slot : blockIdx.x) * panel_bytes;
   const bf16* input = inputs + u64(INDEXING == kChoices ? pair : first_token + g % TOKENS) * input_stride +
                       blockIdx.z * input_matrix_stride;
 
   ENCODING chunk[UNROLL];
   uint4 values[kLoads];
-  int first = works ? warp % parts * UNROLL : chunks;
+  int part = warp % slot_warps * own_parts, first = part * part_chunks;
+  const int last_part = slot < slots ? min(parts, part + own_parts) : 0;
+  const int end = works ? min(chunks, last_part * part_chunks) : 0;
   const auto load_chunks = [&] {
 #pragma unroll
     for (int i = 0; i < UNROLL; ++i)
-      if (first + i < chunks) chunk[i].load(panel, first + i, columns);
+      if (first + i < end) chunk[i].load(panel, first + i, columns);
   };
   const int own_column = 8 * threadIdx.x % kLoadColumns;
   const auto load_values = [&] {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int column = first * kChunkColumns + kLoadColumns * i + own_column;
-      values[i] = g % TOKENS < live_tokens && column < columns ? load<uint4>(input + column) : uint4{};
+      values[i] = g % TOKENS < live_tokens && own_pair >= 0 && column < columns ? load<uint4>(input + column)
+                                                                                : uint4{};
     }
   };
   load_chunks();
@@ -72,8 +87,9 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
 
   // In the end a thread has one row of one token. What it needs then is fetched now.
   const int token = threadIdx.x / kPanelRows, row = kPanelRows * blockIdx.x + threadIdx.x % kPanelRows;
-  const bool finishes = token < live_tokens && row < rows;
-  const u64 place = (u64(first_row + token) * gridDim.z + blockIdx.z) * rows + row;
+  const int output_row = kShares ? __shfl_sync(kAllLanes, own_pair, 4 * token) : first_row + token;
+  const bool finishes = token < live_tokens && row < rows && output_row >= 0;
+  const u64 place = (u64(output_row) * gridDim.z + blockIdx.z) * rows + row;
   float square_sum = 0, old = 0, own_gain = 0, gate = infinity(), weight = 1;
   if (OUTPUT == kResidual && finishes) {
     old = residual[place];
@@ -88,7 +104,16 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
   }
 
   float sums[4] = {};
-  while (first < chunks) {
+  const auto end_part = [&] {
+#pragma unroll
+    for (int j = 0; j < 2; ++j)
+      if (2 * t + j < TOKENS)
+        store(&partial[slot * parts + part][2 * t + j][2 * g],
+              float2{weight * sums[j], weight * sums[2 + j]});
+    for (float& sum : sums) sum = 0;
+    ++part;
+  };
+  while (first < end) {
     if (TOKENS == 1) {
       __syncwarp();
 #pragma unroll
@@ -99,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
     }
 #pragma unroll
     for (int i = 0; i < UNROLL; ++i) {
-      if (first + i >= chunks) break;
+      if (first + i >= end) break;
       float own[4] = {};
 #pragma unroll
       for (int block = 0; block < kChunkBlocks; ++block) {
@@ -108,31 +133,30 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
                  TOKENS == 1 ? load<uint4>(&staged[warp][index * kBlockColumns + 8 * t]) : values[index]);
       }
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] += own[j] * (j < 2 ? chunk[i].scales.x : chunk[i].scales.y);
+      for (int j = 0; j < 4; ++j)
+        sums[j] = fmaf(own[j], j < 2 ? chunk[i].scales.x : chunk[i].scales.y, sums[j]);
+      if (INDEXING != kDense && first + i + 1 == (part + 1) * part_chunks) end_part();
     }
-    first += parts * UNROLL;
-    if (first >= chunks) break;
+    first += UNROLL;
+    if (first >= end) break;
     load_chunks();
     load_values();
   }
-#pragma unroll
-  for (int j = 0; j < 2; ++j)
-    if (2 * t + j < TOKENS)
-      store(&partial[warp][2 * t + j][2 * g], float2{weight * sums[j], weight * sums[2 + j]});
-  if (INDEXING == kChoices && threadIdx.x % 32 == 0) matrices[warp] = works ? matrix : -1;
+  while (part < last_part) end_part();
+  if (INDEXING == kChoices && threadIdx.x % 32 == 0) matrices[slot] = works ? matrix : -1;
   __syncthreads();
   if (warp >= ceil_div(live_tokens, 2)) return;
 
   const float inverse = squares ? rsqrtf(warp_reduce<Sum, kPanelRows>(square_sum) / columns + epsilon) : 1;
-  const auto total = [&](int first_warp, int warps, int bias_row) {
+  const auto total = [&](int first_part, int count, int bias_row) {
     float sum = 0;
 #pragma unroll 4
-    for (int i = 0; i < warps; ++i) sum += partial[first_warp + i][token % TOKENS][threadIdx.x % kPanelRows];
+    for (int i = 0; i < count; ++i) sum += partial[first_part + i][token % TOKENS][threadIdx.x % kPanelRows];
     sum *= inverse;
     if (!bias || !finishes) return sum;
     if (INDEXING != kChoices) return sum + bias[matrix * bias_rows + bias_row];
     for (int i = 0; i < top_k; ++i)
-      if (const int own = matrices[i * parts]; own >= 0)
+      if (const int own = matrices[i]; own >= 0)
         sum += routing[first_row * top_k + i] * bias[own * bias_rows + bias_row];
     return sum;
   };

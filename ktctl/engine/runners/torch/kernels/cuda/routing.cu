@@ -4,14 +4,19 @@
 constexpr int kWarps = 4;
 
 // A warp takes one token, and a lane EXPERTS_PER_LANE scores. `Router` in ktctl/model/decoder.py has the
-// rules.
+// rules. Blocks with a y of 1 guess the next layer's choices, from its logits `next_logits` further on.
 extern "C" __global__ void __launch_bounds__(32 * kWarps)
-    route(const Token* tokens, int num_tokens, const float* logits, int logit_stride, int experts,
-          const float* corrections, int uses_sigmoid, int top_k, int normalizes, float scale, int groups,
-          int top_groups, int sums_two, const int* rank_of, int* ranks, float* routing, u64* counts) {
+    route(const Token* tokens, int num_tokens, const float* logits, int logit_stride, int next_logits,
+          int experts, const float* corrections, int uses_sigmoid, int top_k, int normalizes, float scale,
+          int groups, int top_groups, int sums_two, const int* rank_of, int* ranks, float* routing,
+          u64* counts) {
   __shared__ float all_scores[kWarps][32 * EXPERTS_PER_LANE], all_biased[kWarps][32 * EXPERTS_PER_LANE];
   __shared__ int all_ranks[kWarps][32 * EXPERTS_PER_LANE];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, token = blockDim.x / 32 * blockIdx.x + warp;
+  if (blockIdx.y) {
+    logits += next_logits, rank_of += experts, ranks += num_tokens * top_k;
+    if (corrections) corrections += experts;
+  }
   float *shared_scores = all_scores[warp], *shared_biased = all_biased[warp];
   float scores[EXPERTS_PER_LANE], biased[EXPERTS_PER_LANE], peak = -infinity();
 #pragma unroll
@@ -86,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
   total = normalizes ? warp_reduce<Sum>(score) + 1e-20f : uses_sigmoid ? 1 : warp_reduce<Sum>(total);
   if (lane >= top_k) return;
   ranks[token * top_k + lane] = all_ranks[warp][chosen];
+  if (blockIdx.y) return;
   routing[token * top_k + lane] = scale * score / total;
   atomicAdd(counts + chosen, 1);
 }

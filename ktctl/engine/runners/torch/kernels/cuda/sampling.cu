@@ -16,16 +16,22 @@ struct Settings {
   unsigned seed_low, seed_high;
 };
 
+// With guesses, the kernels run once for each `row` of the one sequence, and draw while the guesses hold.
+// Without, it is -1.
+__device__ inline bool is_reached(const Token* tokens, const Sequence& sequence, const int* drawn, int row) {
+  return row <= 0 || (row < sequence.count && drawn[row - 1] == tokens[row].id);
+}
+
 // Penalties, bias and mask. A warp takes one run of RUN tokens, and leaves its peak and its weights' sum.
-extern "C" __global__ void adjust_logits(const Sequence* sequences, const Settings* all_settings,
-                                         const float* logits, int vocabulary, const int* counts,
-                                         const float* biases, const unsigned* masks, float* adjusted,
-                                         float2* summaries) {
+extern "C" __global__ void adjust_logits(const Token* tokens, const Sequence* sequences, const int* drawn,
+                                         int guess_row, const Settings* all_settings, const float* logits,
+                                         int vocabulary, const int* counts, const float* biases,
+                                         const unsigned* masks, float* adjusted, float2* summaries) {
   const int sampler = sequences[blockIdx.y].sampler, runs = ceil_div(vocabulary, RUN),
             lane = threadIdx.x % 32;
   const int run = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
   await_previous_kernel();
-  if (sampler < 0 || run >= runs) return;
+  if (sampler < 0 || run >= runs || !is_reached(tokens, sequences[0], drawn, guess_row)) return;
   const Settings settings = all_settings[sampler];
   const bool penalizes =
       settings.presence_penalty || settings.frequency_penalty || settings.repetition_penalty != 1;
@@ -48,7 +54,8 @@ extern "C" __global__ void adjust_logits(const Sequence* sequences, const Settin
     }
     if (settings.has_bias) value += biases[own + token];
     if (value != value) value = infinity();
-    if (settings.has_mask && !(masks[sampler * ceil_div(vocabulary, 32) + token / 32] >> lane & 1))
+    if (settings.has_mask &&
+        !(masks[(sampler * MASKS + max(guess_row, 0)) * ceil_div(vocabulary, 32) + token / 32] >> lane & 1))
       value = -infinity();
     adjusted[row + token] = value;
     peak = fmaxf(peak, value);
@@ -108,11 +115,16 @@ __device__ inline u64 mix(u64 x) {
 extern "C" __global__ void draw_token(const Token* tokens, const Sequence* sequences,
                                       const Settings* all_settings, const float* adjusted,
                                       const float2* summaries, int vocabulary, float2* candidates,
-                                      int* counts, int* last_drawn, int* drawn) {
+                                      int* counts, int* last_drawn, int* drawn, int guess_row) {
   __shared__ int num_candidates;
   const Sequence sequence = sequences[blockIdx.x];
   await_previous_kernel();
   if (sequence.sampler < 0) return;
+  if (!is_reached(tokens, sequence, drawn, guess_row)) {
+    if (threadIdx.x == 0) drawn[guess_row] = -1;
+    return;
+  }
+  drawn += max(guess_row, 0);
   const Settings settings = all_settings[sequence.sampler];
   const int runs = ceil_div(vocabulary, RUN), lane = threadIdx.x % 32;
   const float temperature = settings.temperature;
@@ -175,8 +187,8 @@ extern "C" __global__ void draw_token(const Token* tokens, const Sequence* seque
   }
 
   // The largest logit plus Gumbel noise. The noise depends on the seed, the position and the token alone.
-  const u64 stream =
-      mix(mix(u64(settings.seed_high) << 32 | settings.seed_low) + tokens[sequence.last].position);
+  const u64 stream = mix(mix(u64(settings.seed_high) << 32 | settings.seed_low) +
+                         tokens[guess_row < 0 ? sequence.last : guess_row].position);
   u64 best = 0;
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     const unsigned token = __float_as_uint(candidates[i].y);
