@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ from typing import Any
 
 import hybrid_checkpoint
 import hybrid_serving
+import numpy as np
 
 from ktctl.engine.config import EngineConfig
 
@@ -29,7 +31,7 @@ class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self._folder = options.folder.resolve() / options.shape
         self._rehearse = options.rehearse
-        self._peer = options.llama_server, options.gguf
+        self._server, self._gguf, self._trace = options.llama_server, options.gguf, options.trace
         self._size = (
             hybrid_checkpoint.REHEARSAL_SIZE if options.rehearse else hybrid_checkpoint.SHAPES[options.shape]
         )
@@ -62,17 +64,77 @@ class Bench:
         yield self._serve({"gpu_experts": self._size["num_experts"]}, concurrency=8, context=32768)
 
     def gguf(self) -> Figures:
-        if file := self._peer[1]:
-            placement = {"method": "auto", "gpu_experts": self._size["num_experts"]}
-            self._folder.mkdir(parents=True, exist_ok=True)
-            profile = hybrid_serving.write_profile(
-                self._folder, file, placement, concurrency=8, context=32768
-            )
-            yield hybrid_serving.measure(profile, 8192, fill_context=False)
+        if self._gguf:
+            yield self._serve_gguf({"gpu_experts": self._size["num_experts"]}, concurrency=8)
 
     def llama_cpp(self) -> Figures:
-        if all(self._peer):
-            yield hybrid_serving.measure_llama_cpp(*self._peer)
+        if self._gguf and self._server:
+            yield hybrid_serving.measure_llama_cpp(self._server, self._gguf)
+
+    def cache_12(self) -> Figures:
+        if self._gguf:
+            yield self._serve_gguf({}, resources={"vram_gib": 12})
+
+    def cache_8(self) -> Figures:
+        if self._gguf:
+            yield self._serve_gguf({"threads": 6}, resources={"vram_gib": 8})
+
+    def llama_cpp_cache(self) -> Figures:
+        """Its cache takes what its other buffers leave of 12 and of 8 GiB. The CPU's share pays only in 8."""
+        mib = hybrid_checkpoint.LLAMA_CACHE_MIB[self._folder.name]
+        for size, threads, share in ((mib, 14, 0), (mib - 4096, 6, 0), (mib - 4096, 6, 0.5)):
+            if self._gguf and self._server:
+                yield hybrid_serving.measure_llama_cache(self._server, self._gguf, size, threads, share)
+
+    def llama_cpp_planned(self) -> Figures:
+        """As `ktctl up` runs it."""
+        for cache in ("on", "off") if self._gguf and self._server else ():
+            settings = {"backend": "llama.cpp", "runtime": {"path": str(self._server)}}
+            yield self._serve_gguf({"expert_cache": cache}, resources={"vram_gib": 12}, **settings)
+
+    def drafts(self) -> Figures:
+        import hybrid_drafts
+
+        if self._gguf:
+            placement = {"gpu_experts": self._size["num_experts"]}
+            yield hybrid_drafts.measure(self._engine_config(self._gguf_profile(placement)), beside_off=True)
+
+    def drafts_12(self) -> Figures:
+        import hybrid_drafts
+
+        if self._gguf:
+            profile = self._gguf_profile({}, resources={"vram_gib": 12})
+            yield hybrid_drafts.measure(self._engine_config(profile), beside_off=False)
+
+    def mtp(self) -> Figures:
+        import hybrid_drafts
+
+        if self._gguf:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+                (link := Path(folder, self._gguf.name)).symlink_to(self._gguf.resolve())
+                hybrid_drafts.write_mtp_file(link)
+                placement = {"gpu_experts": self._size["num_experts"], "draft": "mtp"}
+                config = self._engine_config(self._gguf_profile(placement, link))
+                yield hybrid_drafts.measure(config, beside_off=True)
+
+    def trace(self) -> Figures:
+        import hybrid_trace
+
+        if self._gguf and self._trace:
+            trace = np.load(self._trace)
+            placement = {"gpu_experts": int(trace.max() + 1) // 4, "expert_cache": "on"}
+            yield hybrid_trace.measure(self._engine_config(self._gguf_profile(placement)), trace)
+
+    def _serve_gguf(self, placement: dict[str, Any], **settings: Any) -> dict[str, Any]:
+        return hybrid_serving.measure(self._gguf_profile(placement, **settings), 8192, fill_context=False)
+
+    def _gguf_profile(self, placement: dict[str, Any], file: Path | None = None, **settings: Any) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        placement = {"method": "auto", **placement}
+        return hybrid_serving.write_profile(
+            self._folder, file or self._gguf, placement, context=32768, **settings
+        )
 
     def _logits(self, model: Path) -> Figures:
         import hybrid_logits
@@ -125,11 +187,12 @@ def main() -> None:
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"of {', '.join(CHECKS)}; all by default")
     parser.add_argument("--rehearse", action="store_true", help=Bench.__doc__)
     parser.add_argument("--shape", choices=hybrid_checkpoint.SHAPES, default="qwen3-30b")
-    parser.add_argument("--llama-server", type=Path, help="a CUDA build, for the check llama_cpp")
+    parser.add_argument("--llama-server", type=Path, help="a CUDA build, for the checks of llama_cpp")
     parser.add_argument(
-        "--gguf", type=Path, help="a 4-bit file of the same shape, for the checks gguf and llama_cpp"
+        "--gguf", type=Path, help="a 4-bit file of the same shape, for the checks from gguf on"
     )
-    options = parser.parse_args()
+    parser.add_argument("--trace", type=Path, help="as cache_policies.py takes, for the check trace")
+    options = parser.parse_intermixed_args()
     if unknown := set(options.checks) - set(CHECKS):
         parser.error(f"no such check: {', '.join(sorted(unknown))}")
     os.environ["KTCTL_HOME"] = str(options.folder.resolve() / "home")

@@ -46,6 +46,7 @@ QWEN3_5_35B = QWEN3_30B | {
     "linear_num_value_heads": 32,
 }
 SHAPES = {"qwen3-30b": QWEN3_30B, "qwen3.5-35b": QWEN3_5_35B}
+LLAMA_CACHE_MIB = {"qwen3-30b": 6500, "qwen3.5-35b": 8000}  # what fits in 12 GiB
 REHEARSAL_SIZE = {
     "num_hidden_layers": 3,
     "num_experts": 8,

@@ -67,6 +67,10 @@ def measure(profile: Path, prompt_tokens: int, fill_context: bool) -> dict[str, 
             figures = {"up_s": time.monotonic() - started, **race.alone(PORT, prompt_tokens)}
             if json.loads(profile.read_text()).get("concurrency", 1) > 1:
                 figures["together_tok_s"] = race.together(PORT)
+            if plan["placement"]["resident_experts"] is not None:
+                figures["slots"] = httpx2.post(
+                    f"http://127.0.0.1:{PORT}/expert-cache/check", trust_env=False, timeout=60
+                ).json()
             if fill_context:
                 full = subprocess.run([*_KTCTL, "verify", profile, "--full"], stdout=sys.stderr)
                 figures["full_verify_passed"] = full.returncode == 0
@@ -87,15 +91,22 @@ def measure(profile: Path, prompt_tokens: int, fill_context: bool) -> dict[str, 
 def measure_llama_cpp(server: Path, gguf: Path) -> dict[str, Any]:
     """With every layer in VRAM, at its best settings: one slot for a lone request, and eight for eight."""
     started = time.monotonic()
-    with _llama_server(server, gguf, 1):
+    with _llama_server(server, gguf, "-t 14 -np 1 -ub 4096"):
         figures = {"up_s": time.monotonic() - started, **race.alone(PORT)}
-    with _llama_server(server, gguf, 8):
+    with _llama_server(server, gguf, "-t 14 -np 8 -ub 4096"):
         return figures | {"together_tok_s": race.together(PORT)}
 
 
+def measure_llama_cache(server: Path, gguf: Path, mib: int, threads: int, share: float) -> dict[str, Any]:
+    options = f"-t {threads} -np 1 -ub 2048 -cmoe --moe-cache-mib {mib} --moe-cache-cpu-share {share}"
+    with _watching_vram() as vram, _llama_server(server, gguf, options):
+        figures = race.alone(PORT) if threads > 6 else race.decoding(PORT)
+    return {"options": options, **figures, "vram_mib": max(vram) // MIB}
+
+
 @contextmanager
-def _llama_server(server: Path, gguf: Path, slots: int) -> Iterator[None]:
-    options = f"-ngl 99 -t 14 -fa on -c 32768 -np {slots} -b 4096 -ub 4096 -lm none --port {PORT}"
+def _llama_server(server: Path, gguf: Path, options: str) -> Iterator[None]:
+    options += f" -ngl 99 -fa on -c 32768 -b 4096 -lm none --port {PORT}"
     with subprocess.Popen(
         [server, "-m", gguf, *options.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
@@ -121,11 +132,11 @@ def _against(predicted: int, measured: int) -> dict[str, float]:
 
 
 def _peak_ram() -> int:
-    """The resident high-water marks of the engine and its children."""
+    """The resident high-water marks of the server and its children."""
     engine = next(
         process
         for process in psutil.process_iter(["cmdline"])
-        if {"ktctl.engine", str(PORT)} <= set(process.info["cmdline"] or ())
+        if {"--port", str(PORT)} <= set(process.info["cmdline"] or ())
     )
     statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in (engine, *engine.children(recursive=True)))
     return sum(int(status.split("VmHWM:")[1].split()[0]) * 1024 for status in statuses)

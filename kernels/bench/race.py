@@ -32,12 +32,20 @@ def _complete(port: int, prompt: str, tokens: int) -> Reply:
     return Client(f"http://127.0.0.1:{port}", "any").complete(prompt, max_tokens=tokens, **options)
 
 
+def decoding(port: int) -> dict[str, Any]:
+    _complete(port, _letters(16), 384)
+    replies = [_complete(port, _letters(16), 256) for _ in range(3)]
+    return {
+        "decode_tok_s": median(reply.decode_tok_s for reply in replies),
+        "expert_hit_rate": replies[0].expert_hit_rate and median(reply.expert_hit_rate for reply in replies),
+    }
+
+
 def alone(port: int, longest: int = 8192) -> dict[str, Any]:
     def first_token_ms(prompts: list[str]) -> float:
         return 1000 * median(_complete(port, prompt, 1).first_token_seconds for prompt in prompts)
 
-    _complete(port, _letters(16), 128)
-    decode = median(_complete(port, _letters(16), 256).decode_tok_s for _ in range(3))
+    decode = decoding(port)
     waits = {
         length: first_token_ms([_letters(length) for _ in range(3)])
         for length in (32, longest // 16, longest)
@@ -46,7 +54,7 @@ def alone(port: int, longest: int = 8192) -> dict[str, Any]:
     deep = _complete(port, history[:longest], 128).decode_tok_s
     turn = first_token_ms([history[: longest + number * _TURN_TOKENS] for number in (1, 2, 3)])
     return {
-        "decode_tok_s": decode,
+        **decode,
         "decode_after_longest": deep,
         "first_token_ms": waits,
         "next_turn_ms": turn,
