@@ -20,6 +20,8 @@ from ktctl.engine.runners.torch.runner import load
 def measure(config: EngineConfig, trace: NDArray[np.int_]) -> dict[str, Any]:
     """The next layer's logits are the trace's too, so every guess is right. None counts as a hit."""
     facts = open_checkpoint(config.model).facts
+    if trace.max() >= facts.num_experts:
+        raise SystemExit(f"The trace has {trace.max() + 1} experts, and the model only {facts.num_experts}.")
     trace, skipped = trace[:, : len(facts.moe_layers)], cache_policies.warm_up_tokens(trace)
     forced = torch.zeros((len(facts.moe_layers) + 1, facts.num_experts + 32), device="cuda")
 

@@ -34,6 +34,7 @@ def translate(launch: Launch, env: dict[str, str], translation: Translation) -> 
         if option := translation.take(flag):
             translation.pin(key, option.value.split(","), option)
     translation.plan(translation.take("--saved-cache"), "ktctl chooses the file")
+    translation.plan(translation.take("--mtp-file"), "ktctl finds the file beside the model")
     translation.pin_path("chat_template", "--chat-template")
     device = translation.take("--device")
     on_gpu = device is not None and device.value != "cpu"
@@ -43,9 +44,8 @@ def translate(launch: Launch, env: dict[str, str], translation: Translation) -> 
         translation.choose_gpus([])
     for flag, key in translation.backend.planned_flags.items():
         if re.fullmatch(r"[\w.]+", key) and (option := translation.take(flag)):
-            if option.value == "auto" or (
-                not on_gpu and (option.value == "0" or key == "placement.kv_cache")
-            ):
+            is_unset = option.value == "0" and (not on_gpu or key == "placement.resident_experts")
+            if option.value == "auto" or is_unset or (not on_gpu and key == "placement.kv_cache"):
                 translation.plan(option, "the plan has no other use for it")
             else:
                 translation.pin(key, option.value, option)

@@ -12,6 +12,7 @@ from ktctl.engine.kv_cache import Cache, Saved, Store
 from ktctl.engine.runner import LAST_DRAWN, NO_SAMPLER, Runner, Step
 from ktctl.engine.runners.torch import spec
 from ktctl.engine.runners.torch.support import OUT_OF_VRAM
+from ktctl.engine.runners.torch.swap_space import SwapSpace
 from ktctl.engine.spec import STATES_PER_CACHE
 from ktctl.findings import KtctlError
 from ktctl.model import ModelFacts
@@ -39,6 +40,7 @@ class TorchRunner(Runner):
         super().__init__(spec.cache_sizes(facts, config))
         self._config = config
         self.vocab_size = facts.vocab_size
+        self.swap_space = SwapSpace(self.sizes.ram_bytes)
 
     @abstractmethod
     def tensors(self, store: Store) -> list[torch.Tensor]:
@@ -51,7 +53,13 @@ class TorchRunner(Runner):
 
     @on_device
     def save_rows(self, store: Store, rows: Sequence[int]) -> Saved:
-        return [tensor[list(rows)].cpu() for tensor in self._by_row(store)]
+        tensors = self._by_row(store)
+        sizes = [len(rows) * tensor.shape[1] for tensor in tensors]
+        targets = self.swap_space.take(sum(sizes)).split(sizes)
+        return [
+            target.view(len(rows), tensor.shape[1]).copy_(tensor[list(rows)])
+            for tensor, target in zip(tensors, targets, strict=True)
+        ]
 
     @on_device
     def restore_rows(self, store: Store, rows: Sequence[int], saved: Saved) -> None:

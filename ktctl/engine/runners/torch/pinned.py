@@ -29,7 +29,7 @@ class PinnedMemory:
             return address
         (status,) = driver.cuMemHostRegister(address, size, driver.CU_MEMHOSTREGISTER_DEVICEMAP)
         if status:
-            _log.warning("Could not pin the experts (%s).", status.name)
+            _log.warning("Could not pin %d bytes of RAM (%s).", size, status.name)
             return None
         self._addresses.append(address)
         return int(check(driver.cuMemHostGetDevicePointer(address, 0)))

@@ -8,6 +8,7 @@ from ktctl.engine.config import EngineConfig
 from ktctl.engine.experts import open_checkpoint
 from ktctl.engine.runner import Runner
 from ktctl.engine.runners.torch import spec
+from ktctl.engine.runners.torch.base import TorchRunner
 from ktctl.engine.runners.torch.support import NO_CUDA, check_model
 from ktctl.findings import KtctlError, has_errors
 from ktctl.weights.checkpoint import Checkpoint
@@ -31,10 +32,12 @@ def load(config: EngineConfig) -> Runner:
     torch.set_num_threads(1)  # the cores belong to the experts' workers
     place = torch.device(config.device)
     torch.cuda.set_device(place.index or 0)
-    return load_on_gpu(config, checkpoint, place)
+    runner = load_on_gpu(config, checkpoint, place)
+    runner.swap_space.pin(place)
+    return runner
 
 
-def load_on_gpu(config: EngineConfig, checkpoint: Checkpoint, place: torch.device) -> Runner:
+def load_on_gpu(config: EngineConfig, checkpoint: Checkpoint, place: torch.device) -> TorchRunner:
     """The fused runner does without transformers, which takes seconds to import."""
     if spec.is_fused(checkpoint.facts):
         from ktctl.engine.runners.torch.fused import FusedRunner

@@ -15,6 +15,7 @@ from ktctl.engine.runners.torch.fused import FusedRunner
 from ktctl.engine.runners.torch.kernels.launch import Launcher
 from ktctl.engine.runners.torch.kernels.routing import route
 from ktctl.engine.runners.torch.layers.weights import Weights
+from ktctl.engine.runners.torch.swap_space import SwapSpace
 from ktctl.model import read_facts
 from ktctl.model.describe import describe_model
 from ktctl.model.families import FAMILIES
@@ -124,6 +125,8 @@ def test_a_prefix_is_continued_after_a_copy_and_after_a_cut(loaded, runner, chec
 
 def test_a_parked_prefix_is_continued(runner, check, monkeypatch):
     monkeypatch.setattr(runner, "sizes", replace(runner.sizes, ram_bytes=1 << 30))
+    monkeypatch.setattr(runner, "swap_space", SwapSpace(1 << 22))
+    runner.swap_space.pin(PLACE)
     first, (source, other, target) = random_tokens(72), (runner.create_cache() for _ in range(3))
     run_in_steps(runner, first, [70, 2], source)
     assert all(runner.park(source, store) for store in ("pages", "states") if runner.holds(source, store))

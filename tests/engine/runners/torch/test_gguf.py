@@ -16,6 +16,7 @@ from ktctl.engine.runners.torch.experts import streaming
 from ktctl.engine.runners.torch.fused import FusedRunner
 from ktctl.engine.runners.torch.layers import weights
 from ktctl.engine.runners.torch.runner import load, load_on_gpu
+from ktctl.engine.spec import PackedShape
 from tests.support.converted import MODELS
 from tests.support.ggufs import rewrite_gguf
 from tests.support.torch_runner import (
@@ -155,4 +156,5 @@ def test_layers_of_different_types_stream_through_the_same_slots(converted, tmp_
         assert runner.decoder.experts.streams(STEPS[0])
         assert worst_error(run_in_steps(runner, TOKENS, STEPS), expected) < TOLERANCE
     priced = gguf_spec.weight_bytes(facts, native=False)
-    assert sum(each.data.nbytes for each in made) == priced.dense_layers + priced.head
+    routers = len(facts.moe_layers) * PackedShape("f32", facts.num_experts, facts.hidden_size).bytes
+    assert sum(each.data.nbytes for each in made) + routers == priced.dense_layers + priced.head
