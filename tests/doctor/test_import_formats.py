@@ -203,6 +203,5 @@ def test_a_damaged_file_gives_a_profile_or_a_refusal(kind, data):
 
 def test_the_file_of_an_mtp_layer_is_not_taken_for_the_kind_of_draft(tmp_path):
     flags = "--model /m/a.gguf --device cuda --draft mtp --mtp-file /m/mtp-a.gguf --resident-experts 0"
-    (script := tmp_path / "run.sh").write_text(f"python -m ktctl.engine {flags}\n")
-    profile = import_file(script, tmp_path / "out").profiles[0].profile
+    profile = import_file(f"python -m ktctl.engine {flags}\n", tmp_path / "run.sh").profiles[0].profile
     assert (profile.placement.pins, list(profile.extra_args)) == ({"draft": "mtp"}, [])
