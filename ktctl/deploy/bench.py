@@ -158,7 +158,7 @@ def bench_target(
             stage.detail(f"a prompt of {length} tokens")
             measured[length].append(meter.measure(length, reply_tokens))
             stage.advance()
-        stage.detail(f"{runs * len(lengths)} requests")
+        stage.detail(f"{runs * len(lengths)} timed")
     rows = [Row(Rates.median_of(rates), None, rates) for rates in measured.values()]
     return Benchmark(name, None, reply_tokens, rows, [])
 

@@ -102,7 +102,7 @@ class LlamaCpp(Backend):
         return checks.check(inputs, placement)
 
     def estimate_memory(self, inputs: PlanInputs, placement: Placement) -> MemoryEstimate:
-        disk, conversion_ram = _preparation(inputs, placement.method)
+        disk, conversion_ram = _preparation(inputs, placement.method, placement.draft)
         return MemoryEstimate(
             memory.ram_items(inputs, placement), memory.vram_items(inputs, placement), disk, conversion_ram
         )
@@ -170,6 +170,7 @@ class LlamaCpp(Backend):
 
         gguf, model = gguf_of(inputs, placement.method), inputs.model
         download_side_file(gguf.origin, projector_of(inputs), progress)
+        download_side_file(gguf.origin, gguf.mtp_file if placement.draft == "mtp" else None, progress)
         if gguf.variant:
             download_gguf(gguf.origin, gguf.variant, progress)
             return
@@ -199,12 +200,19 @@ def _takes_whole_texts(model: ModelFacts) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _preparation(inputs: PlanInputs, method: str) -> tuple[Sequence[DiskItem], Sequence[Item]]:
+def _preparation(
+    inputs: PlanInputs, method: str, draft: str | None
+) -> tuple[Sequence[DiskItem], Sequence[Item]]:
     """The disk that the GGUF and the programs take, and the RAM that making the GGUF does."""
     gguf, model = gguf_of(inputs, method), inputs.model
     disk = [] if inputs.runtime.installed else [DiskItem("llama.cpp build", building.BUILD_BYTES, "runtime")]
-    if (file := projector_of(inputs)) and file.size and gguf.origin.source.repo:
-        disk.append(DiskItem("vision projector", file.size, "hub", file.size * file.present))
+    beside = {
+        "vision projector": projector_of(inputs),
+        "MTP layer": gguf.mtp_file if draft == "mtp" else None,
+    }
+    for name, file in beside.items():
+        if file and file.size and gguf.origin.source.repo:
+            disk.append(DiskItem(name, file.size, "hub", file.size * file.present))
     if gguf.variant:
         return disk + gguf.downloads, ()
     *unquantized, final = encoder.parts_for(model, gguf.quant)

@@ -6,7 +6,7 @@ from ktctl.backends.arguments import flags_in, keys_by_flag
 from ktctl.backends.chat_template import profile_template
 from ktctl.backends.interface import PlanInputs
 from ktctl.backends.llamacpp import devices, drafts, expert_cache, memory
-from ktctl.backends.llamacpp.files import origin_of, projector_of
+from ktctl.backends.llamacpp.files import gguf_of, origin_of, projector_of
 from ktctl.backends.llamacpp.options import MemoryOptions, options_for
 from ktctl.model.facts import ModelTask
 from ktctl.profile import Profile
@@ -67,7 +67,7 @@ def command_line(inputs: PlanInputs, placement: Placement, model_file: Path, cpu
         *_cpu_arguments(inputs, placement, cpus),
         *_gpu_arguments(inputs, placement, options),
         *expert_cache.arguments(inputs, placement),
-        *drafts.arguments(placement),
+        *drafts.arguments(placement, gguf_of(inputs, placement.method)),
         *_projector_arguments(inputs),
         *_defaults(inputs, options),
         *_chat_arguments(profile),

@@ -53,14 +53,16 @@ def check(inputs: PlanInputs, placement: Placement, gguf: Gguf) -> Iterator[Find
         yield rules.BAD_VALUE.finding(message, changes={"placement.draft": None})
 
 
-def arguments(placement: Placement) -> list[str]:
+def arguments(placement: Placement, gguf: Gguf) -> list[str]:
     count = str(placement.draft_tokens)
     if placement.draft == "mtp":
-        return ["--spec-type", "draft-mtp", "--spec-draft-n-max", count]
+        file, folder = gguf.mtp_file, gguf.origin.source.folder
+        beside = ["--model-draft", str(folder / file.name)] if file and folder else []
+        return ["--spec-type", "draft-mtp", "--spec-draft-n-max", count, *beside]
     return ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-m", count] * (placement.draft == "ngram")
 
 
 def _has_mtp(inputs: PlanInputs, gguf: Gguf) -> bool:
     kinds = binary_of(inputs).draft_kinds
     can_run = gguf.contents.architecture in _RUNS_MTP and (kinds is None or "draft-mtp" in kinds)
-    return can_run and gguf.contents.mtp_bytes > 0
+    return can_run and bool(gguf.contents.mtp_bytes or gguf.mtp_file)

@@ -35,6 +35,11 @@ class Gguf:
         return self.origin.source.folder / self.variant.files[0].name
 
     @property
+    def mtp_file(self) -> ModelFile | None:
+        """The one beside a published file that lacks the layer."""
+        return self.origin.mtp_file if self.variant and not self.contents.mtp_bytes else None
+
+    @property
     def downloads(self) -> list[DiskItem]:
         if self.variant is None or self.origin.source.repo is None:
             return []

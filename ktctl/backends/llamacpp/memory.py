@@ -178,7 +178,8 @@ def _sizes(inputs: PlanInputs, placement: Placement) -> _Sizes:
     drafts = []
     if placement.draft == "mtp":  # a rejected guess is undone from a recurrent state kept for each
         states = slots * (placement.draft_tokens or 0) * sum(layer.state_bytes for layer in model.layers)
-        weights = gguf_of(inputs, placement.method).contents.mtp_bytes
+        gguf = gguf_of(inputs, placement.method)
+        weights = (gguf.mtp_file.size or 0) if gguf.mtp_file else gguf.contents.mtp_bytes
         logits = placement.chunk_size * model.vocab_size * _FLOAT * placement.on_gpu
         drafts = [Item("MTP layer", weights + max(kv) + states + max(activations, logits))]
     return _Sizes(

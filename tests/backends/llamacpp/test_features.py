@@ -97,6 +97,16 @@ def test_a_files_mtp_layer_is_used_and_counted(tmp_path):
     assert "--spec-type" not in line(replan(planned, {"placement.draft": "off"}))
 
 
+def test_an_mtp_file_beside_the_model_is_used_and_counted(tmp_path):
+    file = write_gguf(tmp_path / "m-Q4_K_M.gguf", "glm4moe", layers=40)
+    assert "--spec-type" not in line(plan_file(file, [RTX_3090], backend="llama.cpp"))
+    (beside := tmp_path / "mtp-m-Q4_0.gguf").write_bytes(bytes(MIB))
+    planned = plan_file(file, [RTX_3090], backend="llama.cpp")
+    assert f"draft-mtp --spec-draft-n-max 2 --model-draft {beside}" in line(planned)
+    assert sizes(planned.memory.vram[0])["MTP layer"] > MIB
+    assert "--model-draft" not in line(replan(planned, {"placement.draft": "off"}))
+
+
 def test_vision_takes_llama_cpp_and_fetches_the_projector(tmp_path, monkeypatch):
     folder = write_gguf(tmp_path / "repo/m-Q4_K_M.gguf").parent
     assert errors(plan_file(folder, vision=True, backend="llama.cpp")) == ["llama-no-projector"]

@@ -35,7 +35,10 @@ def test_up_converts_quantizes_and_serves(tmp_path, ktctl_home, monkeypatch):
         started = ktctl("up", profile, "-d", "--yes")
         assert started.status == 0, started.stderr
         assert (
-            "Paris" in ktctl("chat", "granite", "What is the capital of France? Answer in one word.").stdout
+            "Paris"
+            in ktctl(
+                "chat", "granite", "What is the capital of France? Answer in one word.", "--temperature", "0"
+            ).stdout
         )
         [server] = [
             each for each in psutil.process_iter(["cmdline"]) if str(port) in (each.info["cmdline"] or ())
