@@ -7,6 +7,8 @@ from pathlib import Path
 from ktctl import paths
 from ktctl.backends.interface import PlanInputs
 from ktctl.backends.memory import DiskItem
+from ktctl.model import ModelFacts
+from ktctl.model.facts import ModelFile
 from ktctl.weights.recipe import Recipe, conversion_name
 
 
@@ -39,3 +41,9 @@ def visible_gpus(inputs: PlanInputs, indices: Iterable[int]) -> dict[str, str]:
     gpus = {gpu.index: gpu for gpu in inputs.machine.gpus}
     names = (gpus[index].uuid or str(index) for index in indices if index in gpus)
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(names)}
+
+
+def side_file_download(name: str, model: ModelFacts, file: ModelFile | None) -> list[DiskItem]:
+    if not (file and file.size and model.source.repo):
+        return []
+    return [DiskItem(name, file.size, "hub", file.size * file.present)]

@@ -6,10 +6,11 @@ So a guess changes how soon a token comes, and never which.
 
 from collections.abc import Sequence
 
+from ktctl.engine.spec import MAX_DRAFT_TOKENS
+
 # By the tokens that matched, how often the next one is taken to match too, until the text has shown.
 _PRIORS = {2: 0.3, 4: 0.5, 8: 0.7, 16: 0.85}
 _MTP_PRIOR = 0.7
-_LONGEST_DRAFT = 64
 _FIRST_SHARE = 0.5
 _LEARNING_RATE, _FORGETTING = 0.1, 0.0005
 _PLAIN_PASSES, _PLAIN_SHARE = 3.0, 1 / 64  # at the start, and for each pass with guesses
@@ -78,7 +79,7 @@ class NgramDrafter:
             if guess != actual:
                 break
         self._text += new
-        self._matched, self._guessed = self._longest_match(_LONGEST_DRAFT + 1)
+        self._matched, self._guessed = self._longest_match(MAX_DRAFT_TOKENS + 1)
 
     def _longest_match(self, count: int) -> tuple[int, str]:
         text, found = self._text, (0, "")

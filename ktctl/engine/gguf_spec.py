@@ -18,7 +18,7 @@ from ktctl.model.rules import FORK_TYPE
 Stacks = dict[str, PackedShape]
 
 # Packed bytes for a stored byte, where the tensors are not known: Q4_K's, and IQ3_XXS's.
-_GROWTH, _IQ3_GROWTH = 1.03, 1.39
+GROWTH, _IQ3_GROWTH = 1.03, 1.39
 _TOKEN_ROUTES = ".ffn_gate_tid2eid.weight"  # DeepSeek-V4's table of experts by token, in integers
 _STACK_ROLES = {
     "output": ("output",),
@@ -132,7 +132,7 @@ def _estimated_bytes(model: ModelFacts, contents: GgufContents) -> WeightBytes:
         contents.embedding_bytes,
         contents.head_bytes or contents.embedding_bytes,
     )
-    growth = _IQ3_GROWTH if any(kind.startswith("IQ3") for kind in contents.expert_types) else _GROWTH
+    growth = _IQ3_GROWTH if any(kind.startswith("IQ3") for kind in contents.expert_types) else GROWTH
     return WeightBytes(*(round(size * growth) for size in sizes))
 
 

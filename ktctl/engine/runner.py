@@ -95,7 +95,7 @@ class SamplingRunner(Runner):
 
     @abstractmethod
     def guess(self, cache: int, token: int, count: int) -> list[int]:
-        """The MTP layer's tokens after `token`, the last that was drawn. None if others have run since."""
+        """The MTP layer's tokens after `token`, the last that was drawn. Empty if others have run since."""
 
     @abstractmethod
     def submit(self, steps: Sequence[Step]) -> PendingBatch:

@@ -35,6 +35,7 @@ MAX_CHECKPOINTS = 6
 # Scoring a prompt needs a row of logits for every token; this bounds one batch's.
 SCORED_LOGITS_BYTES = 32 * MIB
 DRAFT_TOKENS = 16  # guessed at a time, at most
+MAX_DRAFT_TOKENS = 64  # that a profile may ask for instead
 # A cache of a share c of the experts misses 0.6 (1 - c)^3 of one text's: a fit to published hit rates.
 _MISS_SCALE, _MISS_EXPONENT = 0.6, 3
 DEVICE_DRAFT_TOKENS = 7  # with the token before them, what a GPU takes in one pass over the weights

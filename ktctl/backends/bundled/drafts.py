@@ -14,7 +14,7 @@ _NGRAMS = "Where a reply repeats earlier text, several tokens are checked at onc
 
 def offers(inputs: PlanInputs, on_gpu: bool) -> dict[str, Offer]:
     """For the native runner, or the fused layers."""
-    most = spec.DEVICE_DRAFT_TOKENS if on_gpu else 64
+    most = spec.DEVICE_DRAFT_TOKENS if on_gpu else spec.MAX_DRAFT_TOKENS
     return {
         "draft": Offer(
             ["ngram", "mtp"] if on_gpu and has_mtp(inputs) else ["ngram"],

@@ -9,7 +9,7 @@ from ktctl.backends.bundled.gguf import ServedGguf, served_gguf
 from ktctl.backends.bundled.runtime import TORCH_BYTES, runtime_of
 from ktctl.backends.interface import PlanInputs
 from ktctl.backends.memory import DiskItem, Item, MemoryEstimate
-from ktctl.backends.storage import checkpoint_item, conversion_item
+from ktctl.backends.storage import checkpoint_item, conversion_item, side_file_download
 from ktctl.engine import gguf_spec, spec
 from ktctl.engine.config import EngineConfig
 from ktctl.engine.runners.torch import spec as torch_spec
@@ -79,8 +79,8 @@ def _disk_items(inputs: PlanInputs, method: str, on_gpu: bool) -> list[DiskItem]
 
 
 def _mtp_download(inputs: PlanInputs, placement: Placement) -> list[DiskItem]:
-    file = drafts.mtp_file(inputs.model) if placement.draft == "mtp" and inputs.model.source.repo else None
-    return [DiskItem("MTP layer", file.size, "hub", file.size * file.present)] if file and file.size else []
+    file = drafts.mtp_file(inputs.model) if placement.draft == "mtp" else None
+    return side_file_download("MTP layer", inputs.model, file)
 
 
 def _conversion_items(inputs: PlanInputs, method: str, native: bool) -> list[DiskItem]:

@@ -206,13 +206,8 @@ def _preparation(
     """The disk that the GGUF and the programs take, and the RAM that making the GGUF does."""
     gguf, model = gguf_of(inputs, method), inputs.model
     disk = [] if inputs.runtime.installed else [DiskItem("llama.cpp build", building.BUILD_BYTES, "runtime")]
-    beside = {
-        "vision projector": projector_of(inputs),
-        "MTP layer": gguf.mtp_file if draft == "mtp" else None,
-    }
-    for name, file in beside.items():
-        if file and file.size and gguf.origin.source.repo:
-            disk.append(DiskItem(name, file.size, "hub", file.size * file.present))
+    disk += storage.side_file_download("vision projector", gguf.origin, projector_of(inputs))
+    disk += storage.side_file_download("MTP layer", gguf.origin, gguf.mtp_file if draft == "mtp" else None)
     if gguf.variant:
         return disk + gguf.downloads, ()
     *unquantized, final = encoder.parts_for(model, gguf.quant)

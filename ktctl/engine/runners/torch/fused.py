@@ -72,9 +72,8 @@ class FusedRunner(TorchRunner, SamplingRunner):
         self._wait_for_last: Callable[[], None] = lambda: None
         self._no_logits = torch.empty((0, facts.vocab_size))
         self._sizes_captured = spec.graph_sizes(facts, config)
-        self._last_rows: dict[
-            int, int
-        ] = {}  # by cache: a position's row in the last batch, less the position
+        # By cache: a position's row in the last batch, less the position.
+        self._last_rows: dict[int, int] = {}
         self.graphs: dict[tuple[int, bool], Replay] = {}  # by size, and whether the batch has guesses
         self._guess: Callable[[], None] | None = None
         if place.type == "cuda":

@@ -27,6 +27,7 @@ class RoutingCounts:
         self.counts = torch.tensor(self.earlier, device=device)
         self._saved_at = self._tallied_at = time.monotonic()
         self._new = np.zeros_like(self.earlier)
+        self.tallies = False  # set by whoever will call `tally`
 
     def busiest_first(self, layer: int) -> list[int]:
         return list(np.argsort(-self.earlier[layer], kind="stable").tolist())
@@ -41,7 +42,7 @@ class RoutingCounts:
         return ExpertHits(int(new[:, :busiest].sum()), int(new.sum()))
 
     def save_if_due(self) -> None:
-        if time.monotonic() - self._tallied_at >= _TALLY_INTERVAL_SECONDS:
+        if self.tallies and time.monotonic() - self._tallied_at >= _TALLY_INTERVAL_SECONDS:
             self._new, self._tallied_at = self.counts.cpu().numpy() - self.earlier, time.monotonic()
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL_SECONDS:
             self.save()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ktctl.engine.config import EngineConfig
-from ktctl.engine.gguf_spec import weight_bytes
+from ktctl.engine.gguf_spec import GROWTH, weight_bytes
 from ktctl.engine.runners.torch import sparse_spec
 from ktctl.engine.spec import (
     DEVICE_DRAFT_TOKENS,
@@ -252,7 +252,7 @@ def _mtp_bytes(model: ModelFacts, config: EngineConfig, dense: int) -> int:
     if model.gguf_only and (contents := model.gguf[0].contents):
         stored = contents.mtp_bytes or (model.mtp_file and model.mtp_file.size)
         # Copies of the embeddings and the head are not loaded, and no publisher gives the layer over 8 bits.
-        size = min(int(1.03 * stored), 9 * experts // 8) if stored else 9 * experts // 8
+        size = min(int(GROWTH * stored), 9 * experts // 8) if stored else 9 * experts // 8
     return (
         size + dense // model.num_layers + (4 * model.hidden_size + 4 * config.chunk_size) * model.hidden_size
     )

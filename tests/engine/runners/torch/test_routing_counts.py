@@ -48,6 +48,7 @@ def test_hits_are_this_runs_choices_of_the_experts_that_were_busiest_before(tmp_
     earlier.counts[0, 2] = 9
     earlier.save()
     counts = RoutingCounts(tmp_path / "counts.json", 1, 4, torch.device("cpu"))
+    counts.tallies = True
     counts.counts[0] += torch.tensor([1, 0, 3, 4])
     counts.save_if_due()
     assert counts.tally(1) == (3, 8)

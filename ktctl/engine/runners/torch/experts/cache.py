@@ -13,7 +13,13 @@ from ktctl.engine.config import EngineConfig
 from ktctl.engine.experts import CpuExperts, start_workers
 from ktctl.engine.runner import ExpertHits, SlotCheck
 from ktctl.engine.runners.torch.experts.costs import measure_costs
-from ktctl.engine.runners.torch.experts.gpu import STACKS, ExpertGroup, add_experts, group_in, upload_into
+from ktctl.engine.runners.torch.experts.gpu import (
+    ExpertGroup,
+    add_experts,
+    expert_bytes,
+    group_in,
+    upload_into,
+)
 from ktctl.engine.runners.torch.experts.hybrid import HybridExperts
 from ktctl.engine.runners.torch.experts.slots import Choices, ExpertSlots, Segment
 from ktctl.engine.runners.torch.kernels.products import Activations
@@ -38,7 +44,7 @@ class CachedExperts(HybridExperts):
         super().__init__(config, checkpoint, counts, place)
         facts, layers = self._facts, len(self._parts)
         self._num_resident = resident = config.resident_experts
-        slot_bytes = max(sum(part.stack(name).matrix_bytes for name in STACKS) for part in self._parts)
+        slot_bytes = max(map(expert_bytes, self._parts))
         self.slots = ExpertSlots(
             (layers, facts.num_experts), layers * config.gpu_experts, resident, slot_bytes, place
         )

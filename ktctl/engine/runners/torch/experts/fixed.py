@@ -33,6 +33,7 @@ class FixedExperts(HybridExperts):
         super().__init__(config, checkpoint, counts, place)
         facts = self._facts
         self._num_resident = count = min(config.gpu_experts, facts.num_experts)
+        counts.tallies = count > 0
         self._resident: list[ExpertGroup] = []
         self.stream: ExpertStream | None = None
         workers = start_workers(config) if count < facts.num_experts else None

@@ -68,9 +68,13 @@ def upload_into(group: ExpertGroup, first: int, part: PackedPart, ids: Sequence[
             target.copy_(torch.from_numpy(packed))
 
 
+def expert_bytes(part: PackedPart) -> int:
+    return sum(part.stack(name).matrix_bytes for name in STACKS)
+
+
 def upload_group(part: PackedPart, ids: Sequence[int], facts: ModelFacts, place: torch.device) -> ExpertGroup:
-    size = sum(part.stack(name).matrix_bytes for name in STACKS)
-    group = group_in(torch.empty((len(ids), size), dtype=torch.uint8, device=place), part, ids, facts)
+    memory = torch.empty((len(ids), expert_bytes(part)), dtype=torch.uint8, device=place)
+    group = group_in(memory, part, ids, facts)
     upload_into(group, 0, part, ids)
     return group
 
