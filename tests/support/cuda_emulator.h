@@ -207,6 +207,11 @@ inline void mma(float (&sums)[4], unsigned a0, unsigned a1, unsigned a2, unsigne
 
 inline void await_previous_kernel() {}
 inline void await_copies() {}
+inline unsigned low_twice(unsigned pair) { return (pair & 0xFFFF) * 0x10001; }
+inline unsigned high_twice(unsigned pair) { return (pair >> 16) * 0x10001; }
+inline float high_half(unsigned bits) { return __uint_as_float(int(bits) >> 3 & 0x8FFFE000) * 0x1p112f; }
+inline float low_half(unsigned bits) { return high_half(bits << 16); }
+
 inline unsigned mask_and_flip(unsigned a, unsigned mask, unsigned flip) { return (a & mask) ^ flip; }
 inline uint2 load_weights(const unsigned char* address) { return *reinterpret_cast<const uint2*>(address); }
 

@@ -20,7 +20,7 @@ _CACHE = {"PAGE_TOKENS": 64}
 # The variants with the most shared memory, and each decoder once. NVRTC refuses over 48 KiB.
 CUDA_KERNELS = [
     ("gemv.cu", {"ENCODING": "Int4", "INDEXING": "kChoices", "OUTPUT": "kResidual", "UNROLL": 3,
-    "TOKENS": 8, "BLOCKS": 1}),
+    "TOKENS": 8, "BLOCKS": 1, "COLUMNS": 768, "PARTS": 2, "OWN_PARTS": 2, "TOP_K": 8}),
     ("gemm.cu", {"ENCODING": "Int8", "OUTPUT": "kGated", "TILE": 64, "WARPS": 4, "BLOCKS": 2}),
     *(("dequantize.cu", {"ENCODING": name}) for name in ("Fp8", "Q5_K", "Nvfp4")),
     ("residual.cu", {}),

@@ -130,3 +130,24 @@ def test_a_sum_into_the_residual_stream_ends_in_the_next_norm(tokens):
     assert (
         relative_error(linear(PackedMatrices("int8", second, 24, 328), normed, wide=True), expected) < ROUNDED
     )
+
+
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 2048), (4, 2048), (3, 1224)])
+def test_a_kernel_compiled_for_one_shape_gives_the_same_bits(monkeypatch, tokens, columns):
+    gate_up = PackedMatrices(
+        "int4", random_matrices("int4", 3, 96, columns)[0], 48, columns, activation=Activation()
+    )
+    down = PackedMatrices("int4", random_matrices("int4", 3, 24, 48)[0], 24, 48)
+    dense = PackedMatrices("int4", gate_up.data[:1], 96, columns)
+    inputs, ranks = Activations(placed(random_halves(tokens, columns))), torch.rand(tokens, 3).topk(2).indices
+    routing = Routing(ranks.int().to(PLACE), torch.rand(tokens, 2).to(PLACE))
+
+    def run(min_weights):
+        monkeypatch.setattr(products, "_MIN_OWN_KERNEL_WEIGHTS", min_weights)
+        residual = Residual(torch.zeros(tokens, 24, device=PLACE), 1.0, 0.0)
+        add_by_pair(ExpertGroup(0, gate_up, down), inputs, routing, residual, None)
+        return torch.cat([residual.values, linear(dense, inputs, wide=True)], dim=1)
+
+    general = run(1 << 30)
+    assert general[:, 2:].all()
+    assert torch.equal(run(0), general)

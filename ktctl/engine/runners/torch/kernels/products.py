@@ -17,6 +17,7 @@ _CHUNK_COLUMNS = 128
 # Beyond both of these, `gemv` decodes the weights too often, and cuBLAS repays dequantizing them.
 _MAX_GEMV_TOKENS, _MAX_GEMV_WORK = 32, 1 << 28
 _TILES = (16, 32, 64)
+_MIN_OWN_KERNEL_WEIGHTS = 1 << 18  # a smaller matrix does not repay compiling `gemv` for its shape
 
 _gemv, _gemm = Kernel("gemv.cu", "gemv"), Kernel("gemm.cu", "gemm")
 _dequantize = Kernel("dequantize.cu", "dequantize")
@@ -141,13 +142,20 @@ def gemv(
     _, parts = _divide_columns(weights, slots, blocks * alone * passes[1])
     unroll, warps = _divide_columns(weights, slots, blocks * passes[0] * passes[1])
     tokens = GEMV_TOKENS if indexing != "kChoices" and len(inputs.values) > 1 else 1
-    own_parts = ceil_div(parts, warps)
+    shape = {"columns": weights.columns, "parts": parts, "own_parts": ceil_div(parts, warps)}
+    # Not for prompts, whose many lengths would keep requests waiting for the compiler.
+    is_decoding = indexing != "kDense" or passes[0] == 1
+    constants = {}
+    if is_decoding and weights.rows * weights.columns >= _MIN_OWN_KERNEL_WEIGHTS:
+        constants = {key.upper(): value for key, value in shape.items()} | {
+            "TOP_K": arguments.get("top_k", 0)
+        }
     _gemv(
-        (blocks, *passes), 32 * max(4, slots * ceil_div(parts, own_parts)),
+        (blocks, *passes), 32 * max(4, slots * ceil_div(parts, shape["own_parts"])),
         {"ENCODING": weights.method.title(), "INDEXING": indexing, "OUTPUT": output, "UNROLL": unroll,
-         "TOKENS": tokens, "BLOCKS": 2 if tokens == 1 else 1, **weights.macros},
-        parts=parts, own_parts=own_parts, inputs=inputs.values, input_stride=inputs.values.stride(0),
-        **weights.arguments, **inputs.norm_arguments, **arguments,
+         "TOKENS": tokens, "BLOCKS": 2 if tokens == 1 else 1, **constants, **weights.macros},
+        inputs=inputs.values, input_stride=inputs.values.stride(0),
+        **(weights.arguments | shape), **inputs.norm_arguments, **arguments,
     )  # fmt: skip
 
 

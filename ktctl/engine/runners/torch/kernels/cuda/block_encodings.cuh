@@ -85,7 +85,7 @@ template <int kBytes>
 struct ItemPair {
   uint2 bits;
 
-  __device__ void load(const byte* items, int index) {
+  __device__ void load(const byte* items, unsigned index) {
     const byte* own = items + (index * kPanelRows + threadIdx.x % 32 / 4 * 2) * kBytes;
     if (kBytes == 4) bits = load_weights(own);
     if (kBytes == 2) bits.x = ::load<unsigned>(own);
@@ -156,22 +156,19 @@ struct Blocks {
   int index;
   float2 scales;
 
-  __device__ void load(const byte* panel, int chunk, int columns) {
-    const int t = threadIdx.x % 4, place = unsigned(chunk) % kGroupChunks;
-    const byte* group =
-        panel + unsigned(chunk) / kGroupChunks * (kLowAt + kGroupChunks * kLow * kBytesPerBit);
-    const byte* own = group + threadIdx.x % 32 / 4 * 8;
-    const bool is_whole = columns - chunk * kChunkColumns > 64;
+  __device__ void load(const byte* panel, unsigned chunk, bool is_whole) {
+    const unsigned t = threadIdx.x % 4, place = chunk % kGroupChunks, rows_at = threadIdx.x % 32 / 4 * 8;
+    const byte* group = panel + chunk / kGroupChunks * (kLowAt + kGroupChunks * kLow * kBytesPerBit);
+    const byte* low = group + (rows_at + (kLow == 8 ? 2 : 1) * t * kLineBytes) + place * kLow * kBytesPerBit;
+    const byte* high = group + (rows_at + t * kLineBytes) + place * kHigh * kBytesPerBit;
 #pragma unroll
     for (int i = 0; i < kLow; ++i) {
-      const int line = kLow == 8 ? i / 2 * 8 + 2 * t + i % 2 : 4 * i + t;
       low_words[i] = {0, 0};
       if (i < kLow / 2 || is_whole)
-        low_words[i] = load_weights(own + kLowAt + place * kLow * kBytesPerBit + line * kLineBytes);
+        low_words[i] = load_weights(low + kLowAt + (kLow == 8 ? i / 2 * 8 + i % 2 : 4 * i) * kLineBytes);
     }
 #pragma unroll
-    for (int i = 0; i < kHigh; ++i)
-      high_words[i] = load_weights(own + kHighAt + (place * kHigh + i) * kBytesPerBit + t * kLineBytes);
+    for (int i = 0; i < kHigh; ++i) high_words[i] = load_weights(high + kHighAt + i * kBytesPerBit);
     whole.load(group, 0);
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -197,8 +194,8 @@ struct Blocks {
     const unsigned scale = share(even.x, odd.x);
     const unsigned offset =
         Scales::kHasMinimums ? share(kMiddle * even.x - even.y, kMiddle * odd.x - odd.y) : kMinusZeros;
-    return {decode_row(block, false, __byte_perm(scale, 0, 0x1010), __byte_perm(offset, 0, 0x1010)),
-            decode_row(block, true, __byte_perm(scale, 0, 0x3232), __byte_perm(offset, 0, 0x3232))};
+    return {decode_row(block, false, low_twice(scale), low_twice(offset)),
+            decode_row(block, true, high_twice(scale), high_twice(offset))};
   }
 
   __device__ uint4 decode_row(int block, bool odd, unsigned scale, unsigned offset) const {

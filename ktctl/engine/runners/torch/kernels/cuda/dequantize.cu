@@ -12,7 +12,7 @@ extern "C" __global__ void dequantize(const byte* weights, int panel_bytes, int 
   const int row = kPanelRows * blockIdx.x + threadIdx.x % 32 / 4 * 2;
   const bool works = index * kChunkColumns < columns;
   ENCODING chunk;
-  if (works) chunk.load(weights + u64(blockIdx.x) * panel_bytes, index, columns);
+  if (works) chunk.load(weights + u64(blockIdx.x) * panel_bytes, index, is_whole(index, columns));
   await_previous_kernel();
   if (!works) return;
 #pragma unroll

@@ -9,6 +9,9 @@
 
 constexpr int kChunkColumns = 128, kChunkBlocks = 4, kBlockColumns = 32, kLineBytes = 64, kPanelRows = 16;
 
+// A matrix is padded to 64 columns, so its last chunk may be half there.
+__device__ inline bool is_whole(int chunk, int columns) { return columns - chunk * kChunkColumns > 64; }
+
 // Eight columns of two rows, exact in bfloat16 but still without the rows' scales.
 struct Fragment {
   uint4 even, odd;
@@ -42,19 +45,19 @@ struct Lines {
   uint2 words[kChunkBlocks][kLinesPerLane];
   float2 scales;  // of the even row and the odd one
 
-  // A matrix is padded to 64 columns, so its last chunk may be half there. Returns the group's header.
-  __device__ const byte* load(const byte* panel, int chunk, int columns) {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  // Returns the group's header.
+  __device__ const byte* load(const byte* panel, unsigned chunk, bool is_whole) {
+    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const byte* group = panel + chunk / kGroupChunks * (kHeaderBytes + kGroupChunks * kChunkBytes);
-    const byte* lines = group + kHeaderBytes + chunk % kGroupChunks * kChunkBytes + 8 * g;
-    const bool is_whole = columns - chunk * kChunkColumns > 64;
+    const byte* lines = group + chunk % kGroupChunks * kChunkBytes + (8 * g + t * kLinesPerLane * kLineBytes);
 #pragma unroll
     for (int block = 0; block < kChunkBlocks; ++block) {
 #pragma unroll
       for (int line = 0; line < kLinesPerLane; ++line) {
         words[block][line] = {0, 0};
         if (block < 2 || is_whole)
-          words[block][line] = load_weights(lines + ((4 * block + t) * kLinesPerLane + line) * kLineBytes);
+          words[block][line] =
+              load_weights(lines + kHeaderBytes + (4 * block * kLinesPerLane + line) * kLineBytes);
       }
     }
     scales = {1, 1};
@@ -69,8 +72,8 @@ struct Lines {
 struct Int4 : Lines<1, 2, 192> {
   uint2 steps;  // of block t, for eight rows
 
-  __device__ void load(const byte* panel, int chunk, int columns) {
-    const byte* header = Lines::load(panel, chunk, columns);
+  __device__ void load(const byte* panel, unsigned chunk, bool is_whole) {
+    const byte* header = Lines::load(panel, chunk, is_whole);
     steps = load_weights(header + 64 + (chunk % 2 * kChunkBlocks + threadIdx.x % 4) * kPanelRows +
                          threadIdx.x % 32 / 16 * 8);
   }
@@ -79,8 +82,7 @@ struct Int4 : Lines<1, 2, 192> {
     const int lane = threadIdx.x % 32, row = lane / 4 % 4 * 2;
     const unsigned own = decode_int8(__byte_perm(steps.x, steps.y, row * 0x101 + 0x100) ^ 0x00800080);
     const unsigned both = __shfl_sync(kAllLanes, own, (lane & ~3) | block);
-    return {decode_row(words[block][0].x, __byte_perm(both, 0, 0x1010)),
-            decode_row(words[block][0].y, __byte_perm(both, 0, 0x3232))};
+    return {decode_row(words[block][0].x, low_twice(both)), decode_row(words[block][0].y, high_twice(both))};
   }
 
   // step * (128 + nibble) - step * 136, of which the second term and the result are exact.
@@ -123,12 +125,6 @@ struct Bf16 : Lines<4, 1, 0> {
             {lines[0].y, lines[1].y, lines[2].y, lines[3].y}};
   }
 };
-
-// The two halves of a word, as floats.
-__device__ inline float high_half(unsigned bits) {
-  return __uint_as_float(int(bits) >> 3 & 0x8FFFE000) * 0x1p112f;
-}
-__device__ inline float low_half(unsigned bits) { return high_half(bits << 16); }
 
 // These two round each weight to bfloat16.
 struct F16 : Bf16 {

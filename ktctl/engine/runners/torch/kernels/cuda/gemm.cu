@@ -33,8 +33,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
 
   ENCODING next[2];
   const auto load_chunks = [&](int chunk) {
-    next[0].load(panel, chunk, columns);
-    next[1].load(panel + panel_bytes, chunk, columns);
+    next[0].load(panel, chunk, is_whole(chunk, columns));
+    next[1].load(panel + panel_bytes, chunk, is_whole(chunk, columns));
   };
   load_chunks(0);
   if (threadIdx.x < TILE) {

@@ -10,11 +10,7 @@
 enum { kDense, kPair, kChoices };
 enum { kBf16, kFloat, kGated, kResidual };  // OUTPUT
 
-constexpr int kMaxWarps = 16, kSpan = UNROLL * kChunkColumns;
-// Only four lanes need a lone token's inputs. To spare registers, all load a share and pass it on in
-// `staged`.
-constexpr int kLoadColumns = TOKENS == 1 ? 256 : kBlockColumns,
-              kLoads = (kSpan + kLoadColumns - 1) / kLoadColumns;
+constexpr int kMaxWarps = 16;
 
 // With `squares`, the inputs are a norm's but for its division, and `squares` adds up to what it divides by.
 // kResidual adds to the residual stream and, given the next norm's `gain`, leaves such inputs in turn.
@@ -26,9 +22,15 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
          float scale, float alpha, float limit, float up_offset, float* residual, const float* gain,
          float* output_squares, const float* gates, int gate_stride) {
   __shared__ float partial[kMaxWarps][TOKENS][kPanelRows];
-  alignas(16) __shared__ bf16 staged[kMaxWarps][kSpan];
+  // Only four lanes need a lone token's inputs. To spare registers, all load a share and pass it on here.
+  alignas(16) __shared__ bf16 staged[kMaxWarps][UNROLL][kChunkColumns];
   __shared__ int matrices[kMaxWarps];
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#ifdef COLUMNS  // Divisions and bounds checks are otherwise a third of all instructions.
+  columns = COLUMNS, parts = PARTS, own_parts = OWN_PARTS, top_k = TOP_K;
+#endif
+  // The shuffle tells the compiler that a warp's lanes branch together.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) % kMaxWarps;
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int slots = INDEXING == kChoices ? top_k : OUTPUT == kGated ? 2 : 1;
   const int slot_warps = ceil_div(parts, own_parts), slot = warp / slot_warps;
   const int chunks = ceil_div(columns, kChunkColumns), part_chunks = ceil_div(chunks, parts);
@@ -56,34 +58,47 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
     stored = unsigned(matrix) >= count ? -1 : slots_of ? __ldcg(slots_of + matrix) : matrix;
     if (INDEXING == kPair && stored < 0) return;
   }
-  const bool works = slot < slots && stored >= 0;
+  const bool works = __shfl_sync(kAllLanes, slot < slots && stored >= 0, 0);
   const byte* panel = weights + stored * matrix_bytes +
                       u64(OUTPUT == kGated ? 2 * blockIdx.x + slot : blockIdx.x) * panel_bytes;
   const bf16* input = inputs + u64(INDEXING == kChoices ? pair : first_token + g % TOKENS) * input_stride +
                       blockIdx.z * input_matrix_stride;
 
-  ENCODING chunk[UNROLL];
-  uint4 values[kLoads];
-  int part = warp % slot_warps * own_parts, first = part * part_chunks;
+  int part = warp % slot_warps * own_parts;
   const int last_part = slot < slots ? min(parts, part + own_parts) : 0;
-  const int end = works ? min(chunks, last_part * part_chunks) : 0;
-  const auto load_chunks = [&] {
-#pragma unroll
-    for (int i = 0; i < UNROLL; ++i)
-      if (first + i < end) chunk[i].load(panel, first + i, columns);
+  const int first = part * part_chunks, own_chunks = own_parts * part_chunks;
+  const bool is_even = columns == slot_warps * own_chunks * kChunkColumns;
+  const auto owns = [&](int index) {
+    return works && index < own_chunks && (is_even || first + index < chunks);
   };
-  const int own_column = 8 * threadIdx.x % kLoadColumns;
-  const auto load_values = [&] {
+  input += first * kChunkColumns + (TOKENS == 1 ? threadIdx.x % 32 * 4 : 8 * t);
+
+  ENCODING chunk[UNROLL];
+  uint2 shares[UNROLL] = {};
+  uint4 values[UNROLL][kChunkBlocks] = {};
+  const auto load_chunk = [&](int i, int index) {
+    chunk[i].load(panel, first + index, is_even || is_whole(first + index, columns));
+  };
+  const auto load_values = [&](int i, int index) {
+    const bf16* own = input + index * kChunkColumns;
+    const int left = columns - (first + index) * kChunkColumns;
+    if (TOKENS == 1) {
+      shares[i] = is_even || int(threadIdx.x % 32 * 4) < left ? load<uint2>(own) : uint2{};
+    } else if (g < live_tokens && own_pair >= 0) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int column = first * kChunkColumns + kLoadColumns * i + own_column;
-      values[i] = g % TOKENS < live_tokens && own_pair >= 0 && column < columns ? load<uint4>(input + column)
-                                                                                : uint4{};
+      for (int block = 0; block < kChunkBlocks; ++block)
+        values[i][block] = is_even || kBlockColumns * block + 8 * t < left
+                               ? load<uint4>(own + kBlockColumns * block)
+                               : uint4{};
     }
   };
-  load_chunks();
+#pragma unroll
+  for (int i = 0; i < UNROLL; ++i)
+    if (owns(i)) load_chunk(i, i);
   if (INDEXING != kPair) await_previous_kernel();
-  load_values();
+#pragma unroll
+  for (int i = 0; i < UNROLL; ++i)
+    if (owns(i)) load_values(i, i);
 
   // In the end a thread has one row of one token. What it needs then is fetched now.
   const int token = threadIdx.x / kPanelRows, row = kPanelRows * blockIdx.x + threadIdx.x % kPanelRows;
@@ -113,35 +128,31 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
     for (float& sum : sums) sum = 0;
     ++part;
   };
-  while (first < end) {
+#pragma unroll 1
+  for (int done = 0; owns(done); done += UNROLL) {
     if (TOKENS == 1) {
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i)
-        if (kLoadColumns * i + own_column < kSpan)
-          store(&staged[warp][kLoadColumns * i + own_column], values[i]);
+      for (int i = 0; i < UNROLL; ++i) store(&staged[warp][i][threadIdx.x % 32 * 4], shares[i]);
       __syncwarp();
     }
 #pragma unroll
     for (int i = 0; i < UNROLL; ++i) {
-      if (first + i >= end) break;
+      if (i && !(is_even && own_chunks % UNROLL == 0) && !owns(done + i)) break;
       float own[4] = {};
 #pragma unroll
-      for (int block = 0; block < kChunkBlocks; ++block) {
-        const int index = i * kChunkBlocks + block;
-        multiply(own, chunk[i].decode(block),
-                 TOKENS == 1 ? load<uint4>(&staged[warp][index * kBlockColumns + 8 * t]) : values[index]);
-      }
+      for (int block = 0; block < kChunkBlocks; ++block)
+        multiply(
+            own, chunk[i].decode(block),
+            TOKENS == 1 ? load<uint4>(&staged[warp][i][block * kBlockColumns + 8 * t]) : values[i][block]);
 #pragma unroll
       for (int j = 0; j < 4; ++j)
         sums[j] = fmaf(own[j], j < 2 ? chunk[i].scales.x : chunk[i].scales.y, sums[j]);
-      if (INDEXING != kDense && first + i + 1 == (part + 1) * part_chunks) end_part();
+      if (const int next = done + i + UNROLL; owns(next)) load_chunk(i, next), load_values(i, next);
+      if (own_parts > 1 && first + done + i + 1 == (part + 1) * part_chunks) end_part();
     }
-    first += UNROLL;
-    if (first >= end) break;
-    load_chunks();
-    load_values();
   }
+#pragma unroll 1
   while (part < last_part) end_part();
   if (INDEXING == kChoices && threadIdx.x % 32 == 0) matrices[slot] = works ? matrix : -1;
   __syncthreads();

@@ -32,6 +32,26 @@ __device__ inline unsigned make_pair(float low, float high) {
   return result;
 }
 
+// One half of a pair for both, which costs no instruction as an operand of `fma_pair`.
+__device__ inline unsigned low_twice(unsigned pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+  return pair;
+}
+
+__device__ inline unsigned high_twice(unsigned pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+  return pair;
+}
+
+// The float16 in each half of a word.
+__device__ inline float low_half(unsigned bits) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<unsigned short>(bits)));
+  return result;
+}
+
+__device__ inline float high_half(unsigned bits) { return low_half(bits >> 16); }
+
 // (a & mask) ^ flip in one instruction, which the compiler does not find for two constants.
 __device__ inline unsigned mask_and_flip(unsigned a, unsigned mask, unsigned flip) {
   unsigned result;
