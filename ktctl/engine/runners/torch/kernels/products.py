@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -137,11 +137,13 @@ def gemv(
 ) -> None:
     blocks = ceil_div(weights.rows, PANEL_ROWS)
     slots = arguments["top_k"] if indexing == "kChoices" else 2 if output == "kGated" else 1
+    tokens = GEMV_TOKENS if indexing != "kChoices" and len(inputs.values) > 1 else 1
     # The parts order the sums. A token's must not depend on the few others beside it.
     alone = {"kPair": arguments.get("top_k"), "kChoices": 1}.get(indexing) or passes[0]
-    _, parts = _divide_columns(weights, slots, blocks * alone * passes[1])
-    unroll, warps = _divide_columns(weights, slots, blocks * passes[0] * passes[1])
-    tokens = GEMV_TOKENS if indexing != "kChoices" and len(inputs.values) > 1 else 1
+    parts = _divide_columns(weights, slots, blocks * alone * passes[1]).warps
+    unroll, warps, resident_blocks = _divide_columns(weights, slots, blocks * passes[0] * passes[1])
+    if indexing == "kPair" and tokens > 1:
+        unroll = 1  # the inputs take the registers, and more warps hide more of the wait
     shape = {"columns": weights.columns, "parts": parts, "own_parts": ceil_div(parts, warps)}
     # Not for prompts, whose many lengths would keep requests waiting for the compiler.
     is_decoding = indexing != "kDense" or passes[0] == 1
@@ -153,24 +155,28 @@ def gemv(
     _gemv(
         (blocks, *passes), 32 * max(4, slots * ceil_div(parts, shape["own_parts"])),
         {"ENCODING": weights.method.title(), "INDEXING": indexing, "OUTPUT": output, "UNROLL": unroll,
-         "TOKENS": tokens, "BLOCKS": 2 if tokens == 1 else 1, **constants, **weights.macros},
+         "TOKENS": tokens, "BLOCKS": resident_blocks if tokens == 1 else 1, **constants, **weights.macros},
         inputs=inputs.values, input_stride=inputs.values.stride(0),
         **(weights.arguments | shape), **inputs.norm_arguments, **arguments,
     )  # fmt: skip
 
 
-def _divide_columns(weights: PackedMatrices, slots: int, blocks: int) -> tuple[int, int]:
-    """The chunks that a warp loads at once, and the warps that share a panel."""
-    chunks = ceil_div(weights.columns, _CHUNK_COLUMNS)
+class _Division(NamedTuple):
+    unroll: int  # the chunks that a warp has in flight
+    warps: int  # that share a panel
+    resident_blocks: int  # of the largest size on a multiprocessor, which limits the registers
+
+
+def _divide_columns(weights: PackedMatrices, slots: int, blocks: int) -> _Division:
+    chunks, is_wide = ceil_div(weights.columns, _CHUNK_COLUMNS), ENCODINGS[weights.method].bits >= 16
     # The larger the grid, the fewer warps share a panel: a block's last steps keep most of them idle.
     fill = blocks / launcher().multiprocessors
-    warps = GEMV_WARPS if fill <= 1 else GEMV_WARPS // 2 if fill <= 8 or slots == 1 else GEMV_WARPS // 4
-    unroll = (
-        1
-        if ENCODINGS[weights.method].bits >= 16 or (slots > 2 and fill <= 1) or (slots == 1 and fill > 4)
-        else 2
-    )
-    return unroll, ceil_div(chunks, max(unroll, ceil_div(chunks, max(1, warps // slots))))
+    warps = GEMV_WARPS if fill <= 1 else GEMV_WARPS // 2 if fill <= 6 or slots == 1 else GEMV_WARPS // 4
+    own_chunks = ceil_div(chunks, max(1, warps // slots))
+    if slots > 2 and fill <= 1:  # down, which then has its weights by the time that gate and up end
+        return _Division(1 if is_wide else min(own_chunks, 3), ceil_div(chunks, own_chunks), 1)
+    unroll = 1 if is_wide or (slots == 1 and fill > 4) else 2
+    return _Division(unroll, ceil_div(chunks, max(unroll, own_chunks)), 2)
 
 
 def tile_size(pairs_per_expert: float) -> int:

@@ -42,20 +42,23 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, BLOCKS)
 
   // Only gate and up must wait to know their weights. Down follows them, by when the ranks are old.
   if (INDEXING == kPair) await_previous_kernel();
+  // Thousands of warps read the same line, so those that have waited take it from L1.
+  const auto read = [](const int* address) { return INDEXING == kPair ? *address : __ldcg(address); };
   int matrix = blockIdx.z, stored = matrix;
   int own_pair = 0;  // of token g with this expert, or -1
   if (INDEXING != kDense) {
-    matrix = __ldcg(ranks + pair) - first_rank;
+    matrix = read(ranks + pair) - first_rank;
     if (kShares) {
       own_pair = -1;
 #pragma unroll
-      for (int choice = t; choice < kMaxWarps; choice += 4)
-        if (g < tokens && choice < top_k && __ldcg(ranks + g * top_k + choice) - first_rank == matrix)
-          own_pair = g * top_k + choice;
+      for (int choice = 0; choice < kMaxWarps && choice < top_k; choice += 4) {
+        const int other = min(g, tokens - 1) * top_k + min(choice + t, top_k - 1);
+        if (ranks[other] - first_rank == matrix && g < tokens) own_pair = other;
+      }
       own_pair = warp_reduce<Max, 4>(own_pair);
       if (__ballot_sync(kAllLanes, own_pair >= 0 && own_pair < pair)) return;
     }
-    stored = unsigned(matrix) >= count ? -1 : slots_of ? __ldcg(slots_of + matrix) : matrix;
+    stored = unsigned(matrix) >= count ? -1 : slots_of ? read(slots_of + matrix) : matrix;
     if (INDEXING == kPair && stored < 0) return;
   }
   const bool works = __shfl_sync(kAllLanes, slot < slots && stored >= 0, 0);
