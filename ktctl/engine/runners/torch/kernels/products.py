@@ -142,8 +142,10 @@ def gemv(
     alone = {"kPair": arguments.get("top_k"), "kChoices": 1}.get(indexing) or passes[0]
     parts = _divide_columns(weights, slots, blocks * alone * passes[1]).warps
     unroll, warps, resident_blocks = _divide_columns(weights, slots, blocks * passes[0] * passes[1])
-    if indexing == "kPair" and tokens > 1:
-        unroll = 1  # the inputs take the registers, and more warps hide more of the wait
+    if indexing == "kPair" and tokens > 1:  # more warps hide the wait better than more chunks for each
+        unroll, resident_blocks = 1, 2 if ENCODINGS[weights.method].bits <= 5 else 1
+    elif tokens > 1:
+        resident_blocks = 1
     shape = {"columns": weights.columns, "parts": parts, "own_parts": ceil_div(parts, warps)}
     # Not for prompts, whose many lengths would keep requests waiting for the compiler.
     is_decoding = indexing != "kDense" or passes[0] == 1
@@ -155,7 +157,7 @@ def gemv(
     _gemv(
         (blocks, *passes), 32 * max(4, slots * ceil_div(parts, shape["own_parts"])),
         {"ENCODING": weights.method.title(), "INDEXING": indexing, "OUTPUT": output, "UNROLL": unroll,
-         "TOKENS": tokens, "BLOCKS": resident_blocks if tokens == 1 else 1, **constants, **weights.macros},
+         "TOKENS": tokens, "BLOCKS": resident_blocks, **constants, **weights.macros},
         inputs=inputs.values, input_stride=inputs.values.stride(0),
         **(weights.arguments | shape), **inputs.norm_arguments, **arguments,
     )  # fmt: skip
@@ -173,8 +175,11 @@ def _divide_columns(weights: PackedMatrices, slots: int, blocks: int) -> _Divisi
     fill = blocks / launcher().multiprocessors
     warps = GEMV_WARPS if fill <= 1 else GEMV_WARPS // 2 if fill <= 6 or slots == 1 else GEMV_WARPS // 4
     own_chunks = ceil_div(chunks, max(1, warps // slots))
-    if slots > 2 and fill <= 1:  # down, which then has its weights by the time that gate and up end
-        return _Division(1 if is_wide else min(own_chunks, 3), ceil_div(chunks, own_chunks), 1)
+    if slots > 2 and fill <= (
+        2 if ENCODINGS[weights.method].bits <= 5 else 1
+    ):  # down, which then has its weights by the time that gate and up end
+        own_chunks = ceil_div(chunks, max(1, GEMV_WARPS // slots))
+        return _Division(1 if is_wide else min(own_chunks, 3), ceil_div(chunks, own_chunks), 1 + (fill > 1))
     unroll = 1 if is_wide or (slots == 1 and fill > 4) else 2
     return _Division(unroll, ceil_div(chunks, max(unroll, own_chunks)), 2)
 
