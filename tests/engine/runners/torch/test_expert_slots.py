@@ -50,10 +50,10 @@ class Cache:
     def run(self, layer, ranks, guesses=None, in_background=True):
         """Returns the ranks that were left to the CPU. The others are read only after all later copies."""
         self.look_up(layer, ranks, guesses)
-        self.slots.copy_urgent()
         if in_background and layer < LAYERS - 1:
             self.slots.copy_in_background(self.chosen)
-            self.slots.await_background()
+        self.slots.copy_urgent()
+        self.slots.await_background()
         table = self.slots.table.tolist()
         for rank in np.unique(ranks):
             assert table[rank] < 0 or self.slots.pool[table[rank]].cpu().equal(self.weights(layer, rank))
@@ -127,8 +127,8 @@ def test_copies_beside_slow_readers_never_reach_a_slot_in_use():
             ([random.permutation(EXPERTS)[:TOP_K].tolist()] for _ in "ab"),
         )
         cache.look_up(layer, ranks, guesses if layer < LAYERS - 1 else None)
-        cache.slots.copy_urgent()
         cache.slots.copy_in_background(cache.chosen)
+        cache.slots.copy_urgent()
         torch.cuda._sleep(int(random.integers(100_000)))
         slots = cache.slots.table[ranks[0]]
         read.append((layer, ranks[0], slots, cache.slots.pool[slots]))
@@ -188,6 +188,13 @@ def test_a_right_guess_is_there_in_time_but_is_no_hit():
     assert cache.run(1, [[8, 9, 10, 11]]) == set(hints.tolist()) - {-1} != set()
     cache.run(2, [[8, 9, 10, 11]])
     assert cache.slots.hits == (4, 12)
+
+
+@pytest.mark.parametrize(("tokens", "copied"), [(1, 0), (4, 1)])
+def test_a_guess_for_several_tokens_is_copied_where_its_head_start_beats_the_cpu(tokens, copied):
+    cache = Cache(12, costs=Costs(53, 25, 23, 0))
+    cache.look_up(0, [[0, 1, 2, 3]] * tokens, [[0, 1, 2, 8]] * tokens)
+    assert len(cache.held & {(1, 8)}) == copied
 
 
 @pytest.mark.parametrize(

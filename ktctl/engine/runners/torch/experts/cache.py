@@ -148,9 +148,9 @@ class CachedExperts(HybridExperts):
         for index, ranks in enumerate(pieces):
             if index:
                 self._look_up(layer, routing, pieces, index)
-            self.slots.copy_urgent()
             if not self.slots.is_last(chosen := Choices(routing.ranks, layer, ranks)):
-                self.slots.copy_in_background(chosen, self._uses_cpu and len(routing.ranks) == 1)
+                self.slots.copy_in_background(chosen, self._uses_cpu)
+            self.slots.copy_urgent()
             own = slice(ranks.start, ranks.stop)
             stacks = (
                 replace(each, slots=self.slots.table[own], bias=None if each.bias is None else each.bias[own])

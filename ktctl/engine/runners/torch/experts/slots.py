@@ -21,6 +21,8 @@ _SEGMENT = np.dtype([("source", "<u8"), ("bytes", "<i4"), ("offset", "<i4")])
 _URGENT_BLOCKS = 32
 # How much of the link's time is asked for at once. The CPU's flags and results queue behind it.
 _BACKGROUND_US, _BESIDE_CPU_US = 10, 4
+# About a layer's time. The CPU reads ahead for a single token alone, so for more it starts this much later.
+_HEAD_START_US = 50
 
 _look_up, _copy_urgent = Kernel("expert_cache.cu", "look_up"), Kernel("expert_cache.cu", "copy_urgent")
 _copy_in_background = Kernel("expert_cache.cu", "copy_in_background", overlaps=False)
@@ -120,7 +122,8 @@ class ExpertSlots:
             ranks=chosen.ranks, num_pairs=chosen.ranks.numel(), top_k=chosen.ranks.shape[1],
             experts=self._experts, first=self._first(chosen), count=len(chosen.among), slot_of=self._slot_of,
             uses=self._uses, slots=self._slots, first_slot=self._first_slot, num_slots=len(self.pool),
-            chunks=self._chunks, costs=costs, table=self.table, queue=self._queue, hints=hints,
+            chunks=self._chunks, costs=costs, head_start=_HEAD_START_US * (len(chosen.ranks) > 1),
+            table=self.table, queue=self._queue, hints=hints,
             first_on_cpu=self._resident, totals=self._totals,
             host_totals=self._host_totals if self.is_last(chosen) else None, guesses=guessed.ranks,
             first_guess=self._first(guessed), guess_count=len(guessed.among),
@@ -143,7 +146,7 @@ class ExpertSlots:
         _copy_urgent((_URGENT_BLOCKS, 1, 1), _COPY_THREADS, {}, **self._copying)
 
     def copy_in_background(self, chosen: Choices, beside_cpu: bool = False) -> None:
-        """The rest of what its lookup queued, until the next lookup."""
+        """What its lookup queued, until the next lookup."""
         blocks = round((_BESIDE_CPU_US if beside_cpu else _BACKGROUND_US) / self._chunk_us)
         self._copier.wait_stream(self._streams.current_stream())
         with self._streams.stream(self._copier):

@@ -1,5 +1,6 @@
 """Matrix products straight from the packed format of docs/weight-format.md."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ GEMV_WARPS = 16
 _CHUNK_COLUMNS = 128
 # Beyond both of these, `gemv` decodes the weights too often, and cuBLAS repays dequantizing them.
 _MAX_GEMV_TOKENS, _MAX_GEMV_WORK = 32, 1 << 28
+_NARROW_BITS = 6  # wider weights need more registers than two resident blocks of `gemv` leave
 _TILES = (16, 32, 64)
 _MIN_OWN_KERNEL_WEIGHTS = 1 << 18  # a smaller matrix does not repay compiling `gemv` for its shape
 
@@ -142,10 +144,9 @@ def gemv(
     alone = {"kPair": arguments.get("top_k"), "kChoices": 1}.get(indexing) or passes[0]
     parts = _divide_columns(weights, slots, blocks * alone * passes[1]).warps
     unroll, warps, resident_blocks = _divide_columns(weights, slots, blocks * passes[0] * passes[1])
-    if indexing == "kPair" and tokens > 1:  # more warps hide the wait better than more chunks for each
-        unroll, resident_blocks = 1, 2 if ENCODINGS[weights.method].bits <= 5 else 1
-    elif tokens > 1:
-        resident_blocks = 1
+    if tokens > 1:  # their inputs take registers, and more warps hide a wait better than more chunks for each
+        unroll = 1 if indexing == "kPair" else unroll
+        resident_blocks = 2 if unroll == 1 and ENCODINGS[weights.method].bits <= _NARROW_BITS else 1
     shape = {"columns": weights.columns, "parts": parts, "own_parts": ceil_div(parts, warps)}
     # Not for prompts, whose many lengths would keep requests waiting for the compiler.
     is_decoding = indexing != "kDense" or passes[0] == 1
@@ -170,18 +171,16 @@ class _Division(NamedTuple):
 
 
 def _divide_columns(weights: PackedMatrices, slots: int, blocks: int) -> _Division:
-    chunks, is_wide = ceil_div(weights.columns, _CHUNK_COLUMNS), ENCODINGS[weights.method].bits >= 16
-    # The larger the grid, the fewer warps share a panel: a block's last steps keep most of them idle.
+    chunks, bits = ceil_div(weights.columns, _CHUNK_COLUMNS), ENCODINGS[weights.method].bits
     fill = blocks / launcher().multiprocessors
+    # With all its blocks resident, down has its weights by the time that gate and up end.
+    if slots > 2 and fill <= (2 if bits <= _NARROW_BITS else 1):
+        own = ceil_div(chunks, GEMV_WARPS // slots)
+        return _Division(1 if bits >= 16 else min(own, 3), ceil_div(chunks, own), math.ceil(fill))
+    # The larger the grid, the fewer warps share a panel: a block's last steps keep most of them idle.
     warps = GEMV_WARPS if fill <= 1 else GEMV_WARPS // 2 if fill <= 6 or slots == 1 else GEMV_WARPS // 4
-    own_chunks = ceil_div(chunks, max(1, warps // slots))
-    if slots > 2 and fill <= (
-        2 if ENCODINGS[weights.method].bits <= 5 else 1
-    ):  # down, which then has its weights by the time that gate and up end
-        own_chunks = ceil_div(chunks, max(1, GEMV_WARPS // slots))
-        return _Division(1 if is_wide else min(own_chunks, 3), ceil_div(chunks, own_chunks), 1 + (fill > 1))
-    unroll = 1 if is_wide or (slots == 1 and fill > 4) else 2
-    return _Division(unroll, ceil_div(chunks, max(unroll, own_chunks)), 2)
+    unroll = 1 if bits >= 16 or (slots == 1 and fill > 4) else 2
+    return _Division(unroll, ceil_div(chunks, max(unroll, ceil_div(chunks, max(1, warps // slots)))), 2)
 
 
 def tile_size(pairs_per_expert: float) -> int:

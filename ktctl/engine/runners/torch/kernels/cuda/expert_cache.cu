@@ -82,12 +82,12 @@ __device__ inline void reassign(Slot* slots, int* slot_of, int index, int expert
 // One block. A thread takes one expert of `count` from `first`, one of those that `guesses` are for, and
 // SLOTS_PER_THREAD of the slots from `first_slot`. `table` gets each rank's slot, or -1 if the CPU computes
 // it. Without `costs` every miss is copied, and there must be a slot for each expert and each guess.
-// `totals` counts hits and misses.
+// A guess's copy has `head_start` microseconds on the CPU. `totals` counts hits and misses.
 extern "C" __global__ void __launch_bounds__(THREADS)
     look_up(const int* ranks, const int* guesses, int num_pairs, int top_k, int experts, int first, int count,
             int first_guess, int guess_count, int* slot_of, float2* uses, Slot* slots, int first_slot,
-            int num_slots, int chunks, const Costs* costs, int* table, Queue* queue, int* hints,
-            int first_on_cpu, u64* totals, u64* host_totals) {
+            int num_slots, int chunks, const Costs* costs, float head_start, int* table, Queue* queue,
+            int* hints, int first_on_cpu, u64* totals, u64* host_totals) {
   __shared__ int tokens_of[2][THREADS], victims[2 * THREADS], live_tokens, num_requests, length, num_hints;
   __shared__ float needed[2 * THREADS];
   const int own = threadIdx.x;
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     is_urgent = is_copied(misses, cost.copy * lacking / chunks, cost.cpu_read + tokens * cost.cpu_token,
                           score(own_uses), cost.cpu_start);
     is_early = is_copied(guess_misses, cost.copy * guess_lacking / chunks,
-                         cost.cpu_read + guessed * cost.cpu_token, guess_score, cost.cpu_start);
+                         cost.cpu_read + guessed * cost.cpu_token, guess_score, cost.cpu_start + head_start);
     // What the CPU computes is copied afterwards, if it is used more than what it would replace.
     const int room = kBacklog - __syncthreads_count(waiting >= 0);
     is_admitted = misses && !is_urgent && atomicAdd(&length, 1) < room;
@@ -277,13 +277,14 @@ extern "C" __global__ void __launch_bounds__(kCopyThreads)
     while (peek(slots[queue->slots[i]].copied) < chunks) continue;
 }
 
-// Works through the queue beside the layers, until the next lookup. A queue that changes under it does no
-// harm: any slot may be asked for a chunk.
+// Works through the queue beside the layers, until the next lookup. It joins in the urgent copies, so that
+// the link does not idle after them. A queue that changes under it does no harm: any slot may be asked for a
+// chunk.
 extern "C" __global__ void __launch_bounds__(kCopyThreads)
     copy_in_background(const Queue* queue, Slot* slots, int chunks, const Segment* segments, int num_segments,
                        int experts, byte* pool, u64 slot_bytes, int turn) {
   const int length = agree_on(queue->length);
-  for (int i = agree_on(queue->urgent); i < length && agree_on(queue->turn) == turn; ++i) {
+  for (int i = 0; i < length && agree_on(queue->turn) == turn; ++i) {
     const int slot = agree_on(queue->slots[i]);
     while (copy_chunk(slots[slot], chunks, queue, turn, segments, num_segments, experts,
                       pool + slot * slot_bytes))
