@@ -1,4 +1,4 @@
-"""Measures the figures of docs/hybrid.md, on a real model's shape with random weights in int4.
+"""Measures the figures of docs/hybrid.md, expert-cache.md and drafts.md, on a real model's shape.
 
     PYTHONPATH=. python kernels/bench/hybrid.py FOLDER [CHECK ...] [--shape qwen3.5-35b] [--rehearse]
 
@@ -55,10 +55,10 @@ class Bench:
         yield self._serve({"gpu_experts": 0}, fill_context=True)
 
     def vram_12(self) -> Figures:
-        yield self._serve({}, resources={"vram_gib": 12})
+        yield self._serve({"expert_cache": "off"}, resources={"vram_gib": 12})
 
     def vram_24(self) -> Figures:
-        yield self._serve({}, resources={"vram_gib": 24})
+        yield self._serve({"expert_cache": "off"}, resources={"vram_gib": 24})
 
     def all_gpu_experts(self) -> Figures:
         yield self._serve({"gpu_experts": self._size["num_experts"]}, concurrency=8, context=32768)
