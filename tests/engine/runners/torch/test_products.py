@@ -151,3 +151,25 @@ def test_a_kernel_compiled_for_one_shape_gives_the_same_bits(monkeypatch, tokens
     general = run(1 << 30)
     assert general[:, 2:].all()
     assert torch.equal(run(0), general)
+
+
+@pytest.mark.parametrize("width", [768, 1088])
+def test_a_token_s_experts_give_the_same_bits_however_their_columns_are_divided(monkeypatch, width):
+    """One token's down leaves multiprocessors free, two fill them, and four must take turns."""
+    monkeypatch.setattr(products, "_MIN_OWN_KERNEL_WEIGHTS", 0)
+    hidden_size, top_k = 16 * products.launcher().multiprocessors, 8
+    packed, exact = random_matrices("int4", top_k, hidden_size, width)
+    gated, weights = random_halves(4, top_k, width), torch.rand(4, top_k)
+    ranks = torch.rand(4, top_k).argsort()
+
+    def run(tokens):
+        residual = Residual(torch.zeros(tokens, hidden_size, device=PLACE), 1.0, 0.0)
+        residual.add_in_gemv(
+            PackedMatrices("int4", packed, hidden_size, width), placed(gated[:tokens].flatten(0, 1)), None,
+            "kChoices", tokens, routing=weights.to(PLACE), ranks=ranks.int().to(PLACE), top_k=top_k,
+        )  # fmt: skip
+        return residual.values
+
+    expected = torch.einsum("tk,tkw,tkhw->th", weights, gated, exact[ranks])
+    assert relative_error(together := run(4), expected) < EXACT
+    assert all(torch.equal(run(tokens), together[:tokens]) for tokens in (1, 2))
