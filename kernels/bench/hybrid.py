@@ -80,7 +80,7 @@ class Bench:
             yield self._serve_gguf({"threads": 6}, resources={"vram_gib": 8})
 
     def llama_cpp_cache(self) -> Figures:
-        """Its cache takes what its other buffers leave of 12 and of 8 GiB. The CPU's share pays only in 8."""
+        """Its cache takes what its other buffers leave of 12 and of 8 GiB. A CPU's share is tried in 8."""
         mib = hybrid_checkpoint.LLAMA_CACHE_MIB[self._folder.name]
         for size, threads, share in ((mib, 14, 0), (mib - 4096, 6, 0), (mib - 4096, 6, 0.5)):
             if self._gguf and self._server:

@@ -48,7 +48,7 @@ def write_mtp_file(model: Path) -> None:
 
 def measure(config: EngineConfig, beside_off: bool) -> dict[str, Any]:
     with closing(load(config)) as runner:
-        figures = {"draft": config.draft, **_passes(runner)}
+        figures = {"draft": config.draft, **_passes(runner, config)}
         if beside_off:
             with closing(load(off := replace(config, draft="off"))) as plain:
                 tokenizer = read_model_files(config.model, None, "").tokenizer
@@ -59,7 +59,7 @@ def measure(config: EngineConfig, beside_off: bool) -> dict[str, Any]:
     return figures
 
 
-def _passes(runner: Any) -> dict[str, Any]:
+def _passes(runner: Any, config: EngineConfig) -> dict[str, Any]:
     """Each is timed from the call to its draws, on tokens that it has not seen."""
     assert isinstance(runner, SamplingRunner)
     cache, sampler = runner.create_cache(), runner.create_sampler(_SAMPLING, [], None)
@@ -71,7 +71,7 @@ def _passes(runner: Any) -> dict[str, Any]:
         check(1)
     before = runner.expert_hits
     figures: dict[str, Any] = {"pass_ms": {count: _mean_ms(partial(check, count)) for count in (1, 2, 4, 8)}}
-    if runner.check_expert_cache():
+    if config.expert_cache == "on":
         hits, lookups = np.subtract(runner.expert_hits, before)
         figures["hit_rate"] = hits / lookups
     if runner.has_mtp:

@@ -36,9 +36,9 @@ MAX_CHECKPOINTS = 6
 SCORED_LOGITS_BYTES = 32 * MIB
 DRAFT_TOKENS = 16  # guessed at a time, at most
 MAX_DRAFT_TOKENS = 64  # that a profile may ask for instead
+DEVICE_DRAFT_TOKENS = 7  # with the token before them, what a GPU takes in one pass over the weights
 # A cache of a share c of the experts misses 0.6 (1 - c)^3 of one text's: a fit to published hit rates.
 _MISS_SCALE, _MISS_EXPONENT = 0.6, 3
-DEVICE_DRAFT_TOKENS = 7  # with the token before them, what a GPU takes in one pass over the weights
 
 _COLUMN_MULTIPLE = 64
 _HEAD_MULTIPLE = 16

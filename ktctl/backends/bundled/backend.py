@@ -139,7 +139,7 @@ class Bundled(Backend):
         gguf = served_gguf(inputs, placement.method)
         conversion = None if gguf else conversion_folder(inputs, spec.recipe(placement.method))
         template, sampling = profile_template(profile), profile.sampling.given()
-        mtp = drafts.mtp_file(inputs.model) if placement.draft == "mtp" else None
+        mtp = drafts.mtp_file(inputs.model, placement)
         config = replace(
             engine.sizing(inputs, placement),
             model=gguf.path if gguf else checkpoint_folder(inputs),
@@ -186,8 +186,7 @@ class Bundled(Backend):
 
         if gguf := served_gguf(inputs, placement.method):
             download_gguf(gguf.model, gguf.model.gguf[0], progress)
-            if placement.draft == "mtp":
-                download_side_file(gguf.model, drafts.mtp_file(gguf.model), progress)
+            download_side_file(gguf.model, drafts.mtp_file(gguf.model, placement), progress)
             return
         model, native = inputs.model, engine.is_native(inputs, placement.on_gpu)
         store = Store(inputs.profile.weights.store)

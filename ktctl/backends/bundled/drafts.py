@@ -8,6 +8,7 @@ from ktctl.engine import spec
 from ktctl.engine.runners.torch.spec import is_fused
 from ktctl.model import ModelFacts
 from ktctl.model.facts import ModelFile
+from ktctl.profile.placement import Placement
 
 _NGRAMS = "Where a reply repeats earlier text, several tokens are checked at once. The text is the same."
 
@@ -36,10 +37,14 @@ def offers(inputs: PlanInputs, on_gpu: bool) -> dict[str, Offer]:
 @lru_cache(maxsize=16)
 def has_mtp(inputs: PlanInputs) -> bool:
     model = inputs.model
-    return is_fused(model) and (_holds_mtp(model) or bool(mtp_file(model)))
+    return is_fused(model) and (_holds_mtp(model) or bool(_file_beside(model)))
 
 
-def mtp_file(model: ModelFacts) -> ModelFile | None:
+def mtp_file(model: ModelFacts, placement: Placement) -> ModelFile | None:
+    return _file_beside(model) if placement.draft == "mtp" else None
+
+
+def _file_beside(model: ModelFacts) -> ModelFile | None:
     """The one beside a GGUF that lacks the layer."""
     return model.mtp_file if model.gguf_only and not _holds_mtp(model) else None
 

@@ -79,8 +79,7 @@ def _disk_items(inputs: PlanInputs, method: str, on_gpu: bool) -> list[DiskItem]
 
 
 def _mtp_download(inputs: PlanInputs, placement: Placement) -> list[DiskItem]:
-    file = drafts.mtp_file(inputs.model) if placement.draft == "mtp" else None
-    return side_file_download("MTP layer", inputs.model, file)
+    return side_file_download("MTP layer", inputs.model, drafts.mtp_file(inputs.model, placement))
 
 
 def _conversion_items(inputs: PlanInputs, method: str, native: bool) -> list[DiskItem]:

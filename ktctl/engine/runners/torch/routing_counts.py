@@ -24,13 +24,14 @@ class RoutingCounts:
     def __init__(self, path: Path | None, num_layers: int, num_experts: int, device: torch.device) -> None:
         self._path = path
         self.earlier = self._read((num_layers, num_experts))
+        self._order = np.argsort(-self.earlier, kind="stable")
         self.counts = torch.tensor(self.earlier, device=device)
         self._saved_at = self._tallied_at = time.monotonic()
         self._new = np.zeros_like(self.earlier)
         self.tallies = False  # set by whoever will call `tally`
 
     def busiest_first(self, layer: int) -> list[int]:
-        return list(np.argsort(-self.earlier[layer], kind="stable").tolist())
+        return list(self._order[layer].tolist())
 
     def add(self, layer: int, ids: torch.Tensor, live: torch.Tensor) -> None:
         """Count the experts `ids` of each token for which `live` is 1."""
@@ -38,7 +39,7 @@ class RoutingCounts:
 
     def tally(self, busiest: int) -> ExpertHits:
         """How many of this run's choices were among the busiest of earlier runs. It lags a little."""
-        new = np.take_along_axis(self._new, np.argsort(-self.earlier, kind="stable"), 1)
+        new = np.take_along_axis(self._new, self._order, 1)
         return ExpertHits(int(new[:, :busiest].sum()), int(new.sum()))
 
     def save_if_due(self) -> None:
